@@ -1,0 +1,49 @@
+"""Conversion of the user's numbers to float64 arrays."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# A NumPy array, a JAX array or a tracer: much of the package is written for all three.
+Array = Any
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is abstract, as under the user's jit, vmap or grad. Values cannot be checked then."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: Any) -> Any:
+    """jax.numpy under a trace, else NumPy, which compiles nothing."""
+    return jnp if is_traced(trees) else np
+
+
+def as_float(name: str, value: Any) -> Array:
+    """A float64 NumPy array, or a tracer where the value is traced. Masked entries become NaN."""
+    if isinstance(value, jax.core.Tracer):
+        return jnp.asarray(value, dtype=float)
+    try:
+        array = np.asanyarray(value)
+        if array.dtype.kind in "cmM":
+            raise TypeError(f"its type is {array.dtype}")
+        return np.asarray(np.ma.filled(array.astype(float, copy=False), np.nan))
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(value, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from None
+
+
+def as_count(name: str, value: Any, least: int = 1) -> int:
+    """A whole number that is at least `least`."""
+    number = np.asarray(value)
+    if number.ndim or number.dtype.kind not in "iuf" or not (least <= number < np.inf and number % 1 == 0):
+        raise ValueError(f"{name} must be a whole number of at least {least}, found {value!r}")
+    return int(number)
+
+
+def as_choice(name: str, value: Any, choices: Any) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; found {value!r}")
+    return value

@@ -1,0 +1,1 @@
+"""From data to a model: subspace estimates, EM, scoring, autodiff and order selection."""

@@ -1,0 +1,1 @@
+"""Filter, smoother, Riccati equation and lag sums."""

@@ -1,0 +1,1 @@
+"""Error bars, Monte Carlo studies, validation and the thesis's systems."""
