@@ -1,0 +1,74 @@
+"""Least squares on the predictor x[k+1] = A x + gain [y, u], y[k] = H x + D u + level + e, given A and H."""
+
+import numpy as np
+
+_MOST_SAMPLES = 4000
+_MOST_WORK = 1e9  # rows times columns squared
+
+
+def fit_linear_part(
+    A: np.ndarray, H: np.ndarray, gain: np.ndarray, D: np.ndarray, Sigma_e: np.ndarray, records: list[np.ndarray],
+    feedthrough: bool,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray] | None:  # fmt: skip
+    """The best gain, D, level and Sigma_e for records z = [y, u, 1], each with a free first state.
+
+    What the data does not determine stays as given. None if the affordable samples are too few.
+    """
+    (m, n), r = H.shape, D.shape[1]
+    theta = np.concatenate([gain.ravel(), np.c_[D[:, : r * feedthrough], np.zeros(m)].ravel()])
+    pieces = _affordable(records, min(_MOST_SAMPLES, int(_MOST_WORK / (m * len(theta) ** 2))), n)
+    samples = sum(map(len, pieces))
+    spare = samples - (len(theta) + n * len(pieces)) / m
+    if spare < max(samples / 2, 2 * m) or not all(np.isfinite(z).all() for z in pieces):
+        return None
+    responses = _free_responses(A, H, max(map(len, pieces)))
+    tables = [_regressors(responses[: len(z)], z, feedthrough) for z in pieces]
+    for _ in range(1 if m == 1 else 2):
+        root = np.linalg.cholesky(Sigma_e)
+        whiten = np.linalg.inv(root)
+        table = np.vstack([_without_first_state(whiten @ t, whiten @ responses[: len(t)]) for t in tables])
+        regressors, target = table[:, :-1], table[:, -1]
+        scale = np.linalg.norm(regressors, axis=0) + 1e-100
+        theta = theta + np.linalg.lstsq(regressors / scale, target - regressors @ theta, rcond=1e-10)[0] / scale
+        errors = (target - regressors @ theta).reshape(-1, m) @ root.T
+        Sigma_e = errors.T @ errors / (samples - n * len(pieces) / m)
+        Sigma_e += np.diag(1e-13 * np.diag(Sigma_e) + 1e-20)
+    direct = theta[gain.size :].reshape(m, -1)
+    return theta[: gain.size].reshape(gain.shape), direct[:, :-1] if feedthrough else D, direct[:, -1], Sigma_e
+
+
+def _affordable(records: list[np.ndarray], budget: int, order: int) -> list[np.ndarray]:
+    """The first `budget` samples, without pieces that their own first state would explain."""
+    pieces = []
+    for z in records:
+        if min(len(z), budget) > order:
+            pieces.append(z[:budget])
+            budget -= len(pieces[-1])
+    return pieces
+
+
+def _free_responses(A: np.ndarray, H: np.ndarray, steps: int) -> np.ndarray:
+    """H A^k for k < steps."""
+    responses, power = H, A
+    while len(responses) < steps * len(H):
+        responses = np.vstack([responses, responses @ power])
+        power = power @ power
+        power[np.abs(power) < 1e-60] = 0  # subnormal numbers are slow
+    return responses.reshape(-1, *H.shape)[:steps]
+
+
+def _regressors(responses: np.ndarray, z: np.ndarray, feedthrough: bool) -> np.ndarray:
+    """(N, m, parameters + 1): the prediction's derivatives by the gain, by [D, level], and last y itself."""
+    N, m, _ = responses.shape
+    size = 1 << (2 * N - 1).bit_length()
+    spectra = np.fft.rfft(responses.transpose(1, 2, 0), size)[:, :, None] * np.fft.rfft(z[:, :-1].T, size)
+    filtered = np.zeros((N, m, spectra[0, ..., 0].size))
+    filtered[1:] = np.fft.irfft(spectra, size).reshape(m, -1, size)[..., : N - 1].transpose(2, 0, 1)
+    direct = np.eye(m)[:, :, None] * z[:, None, None, m if feedthrough else -1 :]
+    return np.concatenate([filtered, direct.reshape(N, m, -1), z[:, :m, None]], axis=-1)
+
+
+def _without_first_state(table: np.ndarray, responses: np.ndarray) -> np.ndarray:
+    """The table's rows, less what a free first state explains."""
+    rows, basis = table.reshape(-1, table.shape[-1]), np.linalg.qr(responses.reshape(-1, responses.shape[-1]))[0]
+    return rows - basis @ (basis.T @ rows)

@@ -1,0 +1,238 @@
+"""Subspace identification on arrays: from the Gram matrix of a window of z = [y, u] to an innovations form.
+
+Every method finds the state as a linear map of the past, and the model by regression on that state (Larimore 1990).
+They differ in how they predict the future and weigh it (Van Overschee and De Moor 1996; Chiuso 2007 for PBSID).
+All arrays may have leading batch axes, and degenerate data is regularised, never refused.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from canonjax.estimate.predictor import fit_linear_part
+from canonjax.estimate.windows import horizons, window_gram
+
+__all__ = [
+    "METHODS", "Realization", "horizons", "prediction_score", "realize", "realize_orders", "refit_predictor",
+    "window_gram",
+]  # fmt: skip
+
+METHODS = ("cca", "n4sid", "moesp", "pbsid")
+
+# White noise added to each channel, as a share of its variance: just above the rounding in a Gram matrix.
+_RIDGE = 1e-14
+_LARGEST_POLE = 1 - 1e-4
+
+
+class Realization(NamedTuple):
+    """x[k+1] = F x[k] + B u[k] + K e[k] and y[k] = H x[k] + D u[k] + e[k], with F - K H stable."""
+
+    F: np.ndarray
+    B: np.ndarray
+    H: np.ndarray
+    D: np.ndarray
+    K: np.ndarray
+    Sigma_e: np.ndarray
+    state_cov: np.ndarray
+    singular_values: np.ndarray
+
+
+def realize(
+    gram: np.ndarray, outputs: int, inputs: int, order: int, past: int, future: int, method: str,
+    feedthrough: bool = True,
+) -> Realization:  # fmt: skip
+    """The model of one order, from `window_gram` of a width of at least past + future."""
+    return realize_orders(gram, outputs, inputs, [order], past, future, method, feedthrough)[0]
+
+
+def realize_orders(
+    gram: np.ndarray, outputs: int, inputs: int, orders: Iterable[int], past: int, future: int, method: str,
+    feedthrough: bool = True,
+) -> list[Realization]:  # fmt: skip
+    """The models of several orders, from one decomposition. Their states are uncorrelated, of unit variance."""
+    orders, p = list(orders), outputs + inputs
+    size = (past + future) * p
+    if max(orders) > min(past * p, future * outputs) or size > gram.shape[-1]:
+        raise ValueError(
+            f"past={past} and future={future} must fit in a window of {gram.shape[-1] // p} samples, "
+            f"and each hold {max(orders)} states"
+        )
+    gram = _finite_or_identity(gram[..., :size, :size])
+    now = np.r_[: past * p, past * p + outputs : (past + 1) * p, past * p : past * p + outputs]
+    root = _cholesky(gram[..., now[:, None], now])  # of [past, u[k], y[k]]
+    past_root = root[..., : past * p, : past * p]
+    if method == "pbsid":
+        state_map, values = _predictor_states(root, outputs, inputs, past, future, feedthrough, max(orders))
+    else:
+        state_map, values = _projected_states(gram, past_root, outputs, inputs, method, feedthrough, max(orders))
+    # Triangular whitening keeps the first n states a function of the first n singular vectors.
+    state_map = np.linalg.solve(_triangular_root(state_map @ past_root), state_map)
+    states = state_map @ root[..., : past * p, :]
+    next_states = state_map @ root[..., np.argsort(now)[p:], :]
+    present = root[..., past * p :, :]
+    return [_regress(states[..., :n, :], present, next_states[..., :n, :], inputs, feedthrough, values) for n in orders]
+
+
+def _projected_states(
+    gram: np.ndarray, past_root: np.ndarray, m: int, r: int, method: str, feedthrough: bool, order: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The directions of the past that best explain the future outputs, given the future inputs."""
+    past = np.arange(past_root.shape[-1])
+    ahead = np.arange(len(past), gram.shape[-1]).reshape(-1, m + r)
+    future_inputs = ahead[: None if feedthrough else -1, m:].ravel()
+    index = np.concatenate([future_inputs, past, ahead[:, :m].ravel()])
+    root = _cholesky(gram[..., index[:, None], index])[..., len(future_inputs) :, len(future_inputs) :]
+    L_past, L_future = root[..., : len(past), : len(past)], root[..., len(past) :, len(past) :]
+    explained = root[..., len(past) :, : len(past)]
+    if method == "cca":
+        # Whitening by the residual gives the canonical variates too, and tells correlations near 1 apart.
+        explained = np.linalg.solve(L_future, explained)
+    if method == "n4sid":
+        return _leading_states(np.linalg.solve(L_past.mT, explained.mT).mT @ past_root, past_root, order)
+    return _leading_states(explained, L_past, order)
+
+
+def _predictor_states(
+    root: np.ndarray, m: int, r: int, past: int, future: int, feedthrough: bool, order: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The directions of the past that matter most to a long ARX predictor. No future input is used."""
+    p, size = m + r, past * (m + r)
+    used = size + r * feedthrough
+    coefficients = np.linalg.solve(root[..., :used, :used].mT, root[..., -m:, :used].mT).mT[..., :size]
+    coefficients = np.linalg.solve(_triangular_root(root[..., -m:, used:]), coefficients)
+    hankel = np.zeros((*root.shape[:-2], future * m, size))
+    for step in range(min(future, past)):
+        hankel[..., step * m : (step + 1) * m, step * p :] = coefficients[..., : size - step * p]
+    past_root = root[..., :size, :size]
+    return _leading_states(hankel @ past_root, past_root, order)
+
+
+def _leading_states(weighted: np.ndarray, past_root: np.ndarray, order: int) -> tuple[np.ndarray, np.ndarray]:
+    _, values, directions = np.linalg.svd(weighted, full_matrices=False)
+    return np.linalg.solve(past_root.mT, directions[..., :order, :].mT).mT, values
+
+
+def _regress(
+    states: np.ndarray, present: np.ndarray, next_states: np.ndarray, r: int, feedthrough: bool, values: np.ndarray
+) -> Realization:
+    """Regress y on [x, u], and the next x on [x, u, y]. Each argument is its variables' rows of one square root."""
+    n, m = states.shape[-2], present.shape[-2] - r
+    root = _triangular_root(np.concatenate([states, present, next_states], axis=-2))
+    used, known = n + r * feedthrough, n + r + m
+    inverse = np.linalg.inv(root[..., :known, :known])
+    output_map = root[..., n + r : known, :used] @ inverse[..., :used, : n + r]
+    H, D = output_map[..., :n], output_map[..., n:] if feedthrough else np.zeros_like(output_map[..., n:])
+    A, G, K = np.split(root[..., known:, :known] @ inverse, [n, n + r], axis=-1)
+    noise_root, leftover = root[..., n + r : known, used:known], root[..., known:, known:]
+    R, F, B = noise_root @ noise_root.mT, A + K @ H, G + K @ D
+    K, Sigma_e = _kalman_gain(A, H, K, R, leftover @ leftover.mT)
+    # Where rounding has defeated the Riccati equation, the predictor's poles are pulled in.
+    A = F - K @ H
+    excess = np.maximum(np.abs(np.linalg.eigvals(A)).max(-1) / _LARGEST_POLE, 1)[..., None, None]
+    return Realization(F - A * (1 - 1 / excess), B, H, D, K, Sigma_e, np.zeros_like(F) + np.eye(n), values)
+
+
+def _kalman_gain(
+    A: np.ndarray, H: np.ndarray, K: np.ndarray, R: np.ndarray, Q: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """K and Sigma_e of x[k+1] = A x + K y + w, y = H x + v, with w and v independent."""
+    identity = np.eye(A.shape[-1])
+    # A little noise on every state makes the solution the stabilising one.
+    P = Q + 1e-8 * identity * (Q + K @ R @ K.mT)
+    power, information = A, H.mT @ np.linalg.solve(R, H)
+    active = np.ones((*A.shape[:-2], 1, 1), dtype=bool)
+    for _ in range(20):  # doubling: each pass squares the error
+        solved = _solve(identity + P @ information, np.concatenate([power, P], axis=-1))
+        damped, posterior = solved[..., : len(identity)], solved[..., len(identity) :]
+        step = power @ posterior @ power.mT
+        active &= np.abs(damped).max((-1, -2), keepdims=True) < 1e30
+        P, information = P + active * step, information + active * (power.mT @ information @ damped)
+        active &= (np.abs(step) > 1e-10 * np.abs(P)).any((-1, -2), keepdims=True)
+        if not active.any():
+            break
+        power = active * (power @ damped)
+    P_root = _cholesky(_finite_or_identity((P + P.mT) / 2))
+    seen = H @ P_root
+    Sigma_e = R + seen @ seen.mT
+    Sigma_e += _RIDGE * np.eye(R.shape[-1]) * Sigma_e
+    return K + _solve(Sigma_e, seen @ (A @ P_root).mT).mT, Sigma_e
+
+
+def _finite_or_identity(matrix: np.ndarray) -> np.ndarray:
+    sound = np.abs(matrix).max((-1, -2), keepdims=True) < 1e100
+    return matrix if sound.all() else np.where(sound, matrix, np.eye(matrix.shape[-1]))
+
+
+def _cholesky(matrix: np.ndarray, ridge: float = _RIDGE) -> np.ndarray:
+    """The lower factor, with the least ridge that each matrix of the batch needs."""
+    variances = np.abs(np.diagonal(matrix, axis1=-2, axis2=-1))
+    floor = np.where(variances > 1e-100, variances, 1.0)[..., None] * np.eye(matrix.shape[-1])
+    try:
+        return np.linalg.cholesky(matrix + ridge * floor)
+    except np.linalg.LinAlgError:
+        if matrix.ndim > 2:
+            return np.stack([_cholesky(one) for one in matrix])
+        return _cholesky(matrix, 10 * ridge) if ridge < 1 else np.sqrt(floor)
+
+
+def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """np.linalg.solve, except that a singular matrix gets least squares and leaves the rest of the batch alone."""
+    try:
+        return np.linalg.solve(matrix, right)
+    except np.linalg.LinAlgError:
+        if matrix.ndim > 2:
+            return np.stack([_solve(*pair) for pair in zip(matrix, right, strict=True)])
+        return np.linalg.pinv(_finite_or_identity(matrix)) @ right
+
+
+def _triangular_root(rows: np.ndarray) -> np.ndarray:
+    """An invertible lower-triangular L with L L' = rows rows', without forming that product."""
+    floor = _RIDGE * (np.linalg.norm(rows, axis=-1, keepdims=True) + _RIDGE) * np.eye(rows.shape[-2])
+    return np.linalg.qr(np.concatenate([rows, floor], axis=-1).mT, mode="r").mT
+
+
+def prediction_score(realization: Realization, gram: np.ndarray) -> np.ndarray:
+    """The log-likelihood a sample of predicting each window's last output from the rest of the window.
+
+    It ranks realizations on one `gram`: higher is better. The errors are taken under their own covariance.
+    """
+    F, B, H, D, K, Sigma_e, state_cov, _ = realization
+    (m, n), p = H.shape[-2:], H.shape[-2] + D.shape[-1]
+    gram = _finite_or_identity(gram)
+    A, gain = F - K @ H, np.concatenate([K, B - K @ D], axis=-1)
+    direct = np.concatenate([np.zeros_like(Sigma_e) + np.eye(m), -D], axis=-1)
+    whiten = np.linalg.inv(_cholesky(Sigma_e))
+    # States and errors are linear maps of [the window's first state, whitened; the window].
+    state = np.concatenate([_cholesky(state_cov), np.zeros((*F.shape[:-1], gram.shape[-1]))], axis=-1)
+    errors = []
+    for first in range(n, n + gram.shape[-1], p):
+        error, state = -H @ state, A @ state
+        error[..., first : first + p] += direct
+        state[..., first : first + p] += gain
+        errors.append(whiten @ error)
+    earlier = np.concatenate([np.zeros_like(state) + np.eye(*state.shape[-2:]), *errors[:-1]], axis=-2)
+    basis, triangle = np.linalg.qr(earlier[..., :n])
+    last = error[..., n:] - error[..., :n] @ _solve(triangle, basis.mT @ earlier[..., n:])
+    root = _triangular_root(last @ _cholesky(gram))
+    return -np.log(np.abs(np.diagonal(root, axis1=-2, axis2=-1))).sum(-1) - m * (1 + np.log(2 * np.pi)) / 2
+
+
+def refit_predictor(
+    realization: Realization, records: list[np.ndarray], feedthrough: bool = True
+) -> tuple[Realization, np.ndarray]:
+    """Keep F - K H and H, and refit K, B, D, Sigma_e and the outputs' offset to one system's records z = [y, u, 1].
+
+    The realization comes back as it is, with a zero offset, where the regression is too large or the data too short.
+    """
+    F, B, H, D, K, Sigma_e, *_ = realization
+    m, A = len(H), F - K @ H
+    fitted = fit_linear_part(A, H, np.hstack([K, B - K @ D]), D, Sigma_e, records, feedthrough)
+    if fitted is None:
+        return realization, np.zeros(m)
+    gain, D, level, Sigma_e = fitted
+    K = gain[:, :m]
+    # An offset shifts the errors by this matrix times itself. A unit root hides it, and then it stays at zero.
+    passed = np.eye(m) - H @ _solve(np.eye(len(A)) - A, K)
+    offset = np.linalg.lstsq(np.vstack([passed, 1e-8 * np.eye(m)]), np.r_[level, np.zeros(m)])[0]
+    return realization._replace(F=A + K @ H, B=gain[:, m:] + K @ D, D=D, K=K, Sigma_e=Sigma_e), offset

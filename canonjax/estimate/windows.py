@@ -1,0 +1,79 @@
+"""Second moments of sliding windows, from lag sums: all that subspace identification needs of a record."""
+
+import numpy as np
+
+from canonjax.kalman.lags import LagSums
+
+# Horizons are not lengthened past this many numbers in a window: the work grows as its cube.
+_LARGEST_WINDOW = 600
+
+
+def window_gram(summary: LagSums, width: int) -> np.ndarray:
+    """The mean of w w' over all complete windows w = [z[k], ..., z[k + width - 1]], earliest sample first.
+
+    The last channel of z, a constant 1 or 0, is partialled out and dropped.
+    """
+    sums, head, tail, samples = map(np.asarray, summary)
+    if not 1 <= width <= head.shape[-2]:
+        raise ValueError(f"width must be from 1 to the {head.shape[-2]} lags that were kept, found {width}")
+    batch, p = sums.shape[:-3], sums.shape[-1]
+    position = np.arange(width)
+    both_ways = np.concatenate([sums[..., width - 1 : 0 : -1, :, :].mT, sums[..., :width, :, :]], axis=-3)
+    toeplitz = both_ways[..., position[:, None] - position + width - 1, :, :]
+    gram = toeplitz.swapaxes(-2, -3).reshape(*batch, width * p, width * p)
+
+    # Lag sums also count the windows that hang over a record's ends.
+    lengths = _lengths_up_to(width - 1, head[..., :width, :], tail[..., :width, :])
+    begins_inside = position[:-1] < lengths[..., None]
+    early = _overhanging(head, width)
+    late = _overhanging(tail, width)[..., ::-1, :] * begins_inside[..., None, None]
+    for windows in (early, late):
+        rows = windows.reshape(*batch, head.shape[-3] * (width - 1), width * p)
+        gram -= rows.mT @ rows
+    gram /= np.maximum(samples - lengths.sum(-1), 1)[..., None, None]
+
+    real = np.flatnonzero(np.arange(width * p) % p < p - 1)
+    mean = gram[..., real, p - 1] * (gram[..., p - 1, p - 1, None] > 0.5)
+    return gram[..., real[:, None], real] - mean[..., :, None] * mean[..., None, :]
+
+
+def _overhanging(end: np.ndarray, width: int) -> np.ndarray:
+    """The windows that hold only the first 1, 2, ..., width - 1 samples of `end`: (..., width - 1, width, p)."""
+    index = np.arange(width) - np.arange(width - 1, 0, -1)[:, None]
+    return end[..., np.maximum(index, 0), :] * (index >= 0)[..., None]
+
+
+def _lengths_up_to(limit: int, head: np.ndarray, tail: np.ndarray) -> np.ndarray:
+    """min(length, limit) of each record. A short record shows itself: its tail is its head reversed, then zeros."""
+    used = head.any(-1)
+    if used[..., -1].all():
+        return np.full(used.shape[:-1], limit)
+    position = np.arange(used.shape[-1])
+    length = (used * (position + 1)).max(-1) + tail.any(-1).argmax(-1)
+    index = (length[..., None] - 1 - position)[..., None]
+    mirrored = np.take_along_axis(head, index.clip(0, limit), axis=-2) * (index >= 0)
+    return np.where((mirrored == tail).all((-1, -2)), np.minimum(length, limit), limit)
+
+
+def horizons(
+    order: int, outputs: int, inputs: int, samples: int, shortest: int | None = None, records: int = 1
+) -> list[tuple[int, int]]:
+    """Distinct (past, future) pairs that the data can support, best first; none if there is too little of it.
+
+    `samples` is the records' total length. Windows are no wider than `shortest`, the shortest record to be used.
+    """
+    p, least = outputs + inputs, -(-order // outputs)
+
+    def supported(past: int, future: int, spare: float) -> bool:
+        width = past + future
+        windows = samples - records * (width - 1)
+        return width <= (shortest or samples) and windows >= spare * width * p
+
+    widest = max(_LARGEST_WINDOW // (2 * p), least + 1)
+    usual = min(max(2 * least + 2, 6), widest)
+    pairs = []
+    for wanted in (usual, 2 * usual, least + 1, 4 * usual):
+        fitting = (h for h in range(min(wanted, widest), least, -1) if supported(h, h, spare=3))
+        pairs += [(h, h) for h in [next(fitting, 0)] if h]
+    fallbacks = [(least + 1, least + 1), (least, least + 1), (least, least)]
+    return list(dict.fromkeys(pairs)) or [pair for pair in fallbacks if supported(*pair, spare=1.2)]
