@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_MOST_SAMPLES = 4000
+MOST_SAMPLES = 4000
 _MOST_WORK = 1e9  # rows times columns squared
 
 
@@ -16,7 +16,7 @@ def fit_linear_part(
     """
     (m, n), r = H.shape, D.shape[1]
     theta = np.concatenate([gain.ravel(), np.c_[D[:, : r * feedthrough], np.zeros(m)].ravel()])
-    pieces = _affordable(records, min(_MOST_SAMPLES, int(_MOST_WORK / (m * len(theta) ** 2))), n)
+    pieces = _affordable(records, min(MOST_SAMPLES, int(_MOST_WORK / (m * len(theta) ** 2))), n)
     samples = sum(map(len, pieces))
     spare = samples - (len(theta) + n * len(pieces)) / m
     if spare < max(samples / 2, 2 * m) or not all(np.isfinite(z).all() for z in pieces):

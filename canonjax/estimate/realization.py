@@ -11,17 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from canonjax.estimate.predictor import fit_linear_part
+from canonjax.estimate.regularised import RIDGE, cholesky, finite_or_identity, solve, triangular_root
 from canonjax.estimate.windows import horizons, window_gram
 
 __all__ = [
-    "METHODS", "Realization", "horizons", "prediction_score", "realize", "realize_orders", "refit_predictor",
-    "window_gram",
+    "METHODS", "Realization", "horizons", "output_offset", "prediction_score", "realize", "realize_orders",
+    "refit_predictor", "window_gram",
 ]  # fmt: skip
 
 METHODS = ("cca", "n4sid", "moesp", "pbsid")
 
-# White noise added to each channel, as a share of its variance: just above the rounding in a Gram matrix.
-_RIDGE = 1e-14
 _LARGEST_POLE = 1 - 1e-4
 
 
@@ -58,16 +57,16 @@ def realize_orders(
             f"past={past} and future={future} must fit in a window of {gram.shape[-1] // p} samples, "
             f"and each hold {max(orders)} states"
         )
-    gram = _finite_or_identity(gram[..., :size, :size])
+    gram = finite_or_identity(gram[..., :size, :size])
     now = np.r_[: past * p, past * p + outputs : (past + 1) * p, past * p : past * p + outputs]
-    root = _cholesky(gram[..., now[:, None], now])  # of [past, u[k], y[k]]
+    root = cholesky(gram[..., now[:, None], now])  # of [past, u[k], y[k]]
     past_root = root[..., : past * p, : past * p]
     if method == "pbsid":
         state_map, values = _predictor_states(root, outputs, inputs, past, future, feedthrough, max(orders))
     else:
         state_map, values = _projected_states(gram, past_root, outputs, inputs, method, feedthrough, max(orders))
     # Triangular whitening keeps the first n states a function of the first n singular vectors.
-    state_map = np.linalg.solve(_triangular_root(state_map @ past_root), state_map)
+    state_map = np.linalg.solve(triangular_root(state_map @ past_root), state_map)
     states = state_map @ root[..., : past * p, :]
     next_states = state_map @ root[..., np.argsort(now)[p:], :]
     present = root[..., past * p :, :]
@@ -82,7 +81,7 @@ def _projected_states(
     ahead = np.arange(len(past), gram.shape[-1]).reshape(-1, m + r)
     future_inputs = ahead[: None if feedthrough else -1, m:].ravel()
     index = np.concatenate([future_inputs, past, ahead[:, :m].ravel()])
-    root = _cholesky(gram[..., index[:, None], index])[..., len(future_inputs) :, len(future_inputs) :]
+    root = cholesky(gram[..., index[:, None], index])[..., len(future_inputs) :, len(future_inputs) :]
     L_past, L_future = root[..., : len(past), : len(past)], root[..., len(past) :, len(past) :]
     explained = root[..., len(past) :, : len(past)]
     if method == "cca":
@@ -100,7 +99,7 @@ def _predictor_states(
     p, size = m + r, past * (m + r)
     used = size + r * feedthrough
     coefficients = np.linalg.solve(root[..., :used, :used].mT, root[..., -m:, :used].mT).mT[..., :size]
-    coefficients = np.linalg.solve(_triangular_root(root[..., -m:, used:]), coefficients)
+    coefficients = np.linalg.solve(triangular_root(root[..., -m:, used:]), coefficients)
     hankel = np.zeros((*root.shape[:-2], future * m, size))
     for step in range(min(future, past)):
         hankel[..., step * m : (step + 1) * m, step * p :] = coefficients[..., : size - step * p]
@@ -118,7 +117,7 @@ def _regress(
 ) -> Realization:
     """Regress y on [x, u], and the next x on [x, u, y]. Each argument is its variables' rows of one square root."""
     n, m = states.shape[-2], present.shape[-2] - r
-    root = _triangular_root(np.concatenate([states, present, next_states], axis=-2))
+    root = triangular_root(np.concatenate([states, present, next_states], axis=-2))
     used, known = n + r * feedthrough, n + r + m
     inverse = np.linalg.inv(root[..., :known, :known])
     output_map = root[..., n + r : known, :used] @ inverse[..., :used, : n + r]
@@ -143,7 +142,7 @@ def _kalman_gain(
     power, information = A, H.mT @ np.linalg.solve(R, H)
     active = np.ones((*A.shape[:-2], 1, 1), dtype=bool)
     for _ in range(20):  # doubling: each pass squares the error
-        solved = _solve(identity + P @ information, np.concatenate([power, P], axis=-1))
+        solved = solve(identity + P @ information, np.concatenate([power, P], axis=-1))
         damped, posterior = solved[..., : len(identity)], solved[..., len(identity) :]
         step = power @ posterior @ power.mT
         active &= np.abs(damped).max((-1, -2), keepdims=True) < 1e30
@@ -152,44 +151,31 @@ def _kalman_gain(
         if not active.any():
             break
         power = active * (power @ damped)
-    P_root = _cholesky(_finite_or_identity((P + P.mT) / 2))
+    P_root = cholesky(finite_or_identity((P + P.mT) / 2))
     seen = H @ P_root
     Sigma_e = R + seen @ seen.mT
-    Sigma_e += _RIDGE * np.eye(R.shape[-1]) * Sigma_e
-    return K + _solve(Sigma_e, seen @ (A @ P_root).mT).mT, Sigma_e
+    Sigma_e += RIDGE * np.eye(R.shape[-1]) * Sigma_e
+    return K + solve(Sigma_e, seen @ (A @ P_root).mT).mT, Sigma_e
 
 
-def _finite_or_identity(matrix: np.ndarray) -> np.ndarray:
-    sound = np.abs(matrix).max((-1, -2), keepdims=True) < 1e100
-    return matrix if sound.all() else np.where(sound, matrix, np.eye(matrix.shape[-1]))
-
-
-def _cholesky(matrix: np.ndarray, ridge: float = _RIDGE) -> np.ndarray:
-    """The lower factor, with the least ridge that each matrix of the batch needs."""
-    variances = np.abs(np.diagonal(matrix, axis1=-2, axis2=-1))
-    floor = np.where(variances > 1e-100, variances, 1.0)[..., None] * np.eye(matrix.shape[-1])
-    try:
-        return np.linalg.cholesky(matrix + ridge * floor)
-    except np.linalg.LinAlgError:
-        if matrix.ndim > 2:
-            return np.stack([_cholesky(one) for one in matrix])
-        return _cholesky(matrix, 10 * ridge) if ridge < 1 else np.sqrt(floor)
-
-
-def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """np.linalg.solve, except that a singular matrix gets least squares and leaves the rest of the batch alone."""
-    try:
-        return np.linalg.solve(matrix, right)
-    except np.linalg.LinAlgError:
-        if matrix.ndim > 2:
-            return np.stack([_solve(*pair) for pair in zip(matrix, right, strict=True)])
-        return np.linalg.pinv(_finite_or_identity(matrix)) @ right
-
-
-def _triangular_root(rows: np.ndarray) -> np.ndarray:
-    """An invertible lower-triangular L with L L' = rows rows', without forming that product."""
-    floor = _RIDGE * (np.linalg.norm(rows, axis=-1, keepdims=True) + _RIDGE) * np.eye(rows.shape[-2])
-    return np.linalg.qr(np.concatenate([rows, floor], axis=-1).mT, mode="r").mT
+def error_map(realization: Realization, width: int) -> np.ndarray:
+    """The matrix that takes a window of `width` samples to the error in predicting its last output from the rest."""
+    F, B, H, D, K, Sigma_e, state_cov, _ = realization
+    (m, n), p = H.shape[-2:], H.shape[-2] + D.shape[-1]
+    A, gain = F - K @ H, np.concatenate([K, B - K @ D], axis=-1)
+    direct = np.concatenate([np.zeros_like(Sigma_e) + np.eye(m), -D], axis=-1)
+    whiten = np.linalg.inv(cholesky(Sigma_e))
+    # States and errors are linear maps of [the window's first state, whitened; the window].
+    state = np.concatenate([cholesky(state_cov), np.zeros((*F.shape[:-1], width * p))], axis=-1)
+    evidence = [np.zeros_like(state) + np.eye(*state.shape[-2:])]
+    for first in range(n, n + width * p, p):
+        error, state = -H @ state, A @ state
+        error[..., first : first + p] += direct
+        state[..., first : first + p] += gain
+        evidence.append(whiten @ error)
+    earlier = np.concatenate(evidence[:-1], axis=-2)
+    basis, triangle = np.linalg.qr(earlier[..., :n])
+    return error[..., n:] - error[..., :n] @ solve(triangle, basis.mT @ earlier[..., n:])
 
 
 def prediction_score(realization: Realization, gram: np.ndarray) -> np.ndarray:
@@ -197,25 +183,24 @@ def prediction_score(realization: Realization, gram: np.ndarray) -> np.ndarray:
 
     It ranks realizations on one `gram`: higher is better. The errors are taken under their own covariance.
     """
-    F, B, H, D, K, Sigma_e, state_cov, _ = realization
-    (m, n), p = H.shape[-2:], H.shape[-2] + D.shape[-1]
-    gram = _finite_or_identity(gram)
-    A, gain = F - K @ H, np.concatenate([K, B - K @ D], axis=-1)
-    direct = np.concatenate([np.zeros_like(Sigma_e) + np.eye(m), -D], axis=-1)
-    whiten = np.linalg.inv(_cholesky(Sigma_e))
-    # States and errors are linear maps of [the window's first state, whitened; the window].
-    state = np.concatenate([_cholesky(state_cov), np.zeros((*F.shape[:-1], gram.shape[-1]))], axis=-1)
-    errors = []
-    for first in range(n, n + gram.shape[-1], p):
-        error, state = -H @ state, A @ state
-        error[..., first : first + p] += direct
-        state[..., first : first + p] += gain
-        errors.append(whiten @ error)
-    earlier = np.concatenate([np.zeros_like(state) + np.eye(*state.shape[-2:]), *errors[:-1]], axis=-2)
-    basis, triangle = np.linalg.qr(earlier[..., :n])
-    last = error[..., n:] - error[..., :n] @ _solve(triangle, basis.mT @ earlier[..., n:])
-    root = _triangular_root(last @ _cholesky(gram))
+    m, r = realization.D.shape[-2:]
+    errors = error_map(realization, gram.shape[-1] // (m + r))
+    root = triangular_root(errors @ cholesky(finite_or_identity(gram)))
     return -np.log(np.abs(np.diagonal(root, axis1=-2, axis2=-1))).sum(-1) - m * (1 + np.log(2 * np.pi)) / 2
+
+
+def output_offset(realization: Realization, window_mean: np.ndarray) -> np.ndarray:
+    """The outputs' offset that centres the prediction errors. On clean data the outputs' mean is too rough for that."""
+    m, r = realization.D.shape[-2:]
+    errors = error_map(realization, window_mean.shape[-1] // (m + r))
+    passed = errors.reshape(*errors.shape[:-1], -1, m + r)[..., :m].sum(-2)
+    return _offset_behind(errors @ window_mean[..., None], passed)
+
+
+def _offset_behind(level: np.ndarray, passed: np.ndarray) -> np.ndarray:
+    """Solve passed offset = level. A unit root hides a direction of the offset, which then stays at zero."""
+    left, values, right = np.linalg.svd(finite_or_identity(passed))
+    return (right.mT @ ((values / (values**2 + 1e-16))[..., None] * (left.mT @ level)))[..., 0]
 
 
 def refit_predictor(
@@ -232,7 +217,5 @@ def refit_predictor(
         return realization, np.zeros(m)
     gain, D, level, Sigma_e = fitted
     K = gain[:, :m]
-    # An offset shifts the errors by this matrix times itself. A unit root hides it, and then it stays at zero.
-    passed = np.eye(m) - H @ _solve(np.eye(len(A)) - A, K)
-    offset = np.linalg.lstsq(np.vstack([passed, 1e-8 * np.eye(m)]), np.r_[level, np.zeros(m)])[0]
+    offset = _offset_behind(level[:, None], np.eye(m) - H @ solve(np.eye(len(A)) - A, K))
     return realization._replace(F=A + K @ H, B=gain[:, m:] + K @ D, D=D, K=K, Sigma_e=Sigma_e), offset

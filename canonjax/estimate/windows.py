@@ -1,5 +1,7 @@
 """Second moments of sliding windows, from lag sums: all that subspace identification needs of a record."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from canonjax.kalman.lags import LagSums
@@ -8,11 +10,30 @@ from canonjax.kalman.lags import LagSums
 _LARGEST_WINDOW = 600
 
 
+class WindowSums(NamedTuple):
+    products: np.ndarray  # the sum of w w' over the complete windows
+    count: np.ndarray
+    width: int
+
+
 def window_gram(summary: LagSums, width: int) -> np.ndarray:
     """The mean of w w' over all complete windows w = [z[k], ..., z[k + width - 1]], earliest sample first.
 
     The last channel of z, a constant 1 or 0, is partialled out and dropped.
     """
+    return window_moments(window_sums(summary, width))[1]
+
+
+def window_moments(total: WindowSums) -> tuple[np.ndarray, np.ndarray]:
+    """The windows' mean and covariance, without the constant channel. Where that channel is 0, so is the mean."""
+    products = total.products / np.maximum(total.count, 1)[..., None, None]
+    p = products.shape[-1] // total.width
+    real = np.flatnonzero(np.arange(total.width * p) % p < p - 1)
+    mean = products[..., real, p - 1] * (products[..., p - 1, p - 1, None] > 0.5)
+    return mean, products[..., real[:, None], real] - mean[..., :, None] * mean[..., None, :]
+
+
+def window_sums(summary: LagSums, width: int) -> WindowSums:
     sums, head, tail, samples = map(np.asarray, summary)
     if not 1 <= width <= head.shape[-2]:
         raise ValueError(f"width must be from 1 to the {head.shape[-2]} lags that were kept, found {width}")
@@ -30,11 +51,7 @@ def window_gram(summary: LagSums, width: int) -> np.ndarray:
     for windows in (early, late):
         rows = windows.reshape(*batch, head.shape[-3] * (width - 1), width * p)
         gram -= rows.mT @ rows
-    gram /= np.maximum(samples - lengths.sum(-1), 1)[..., None, None]
-
-    real = np.flatnonzero(np.arange(width * p) % p < p - 1)
-    mean = gram[..., real, p - 1] * (gram[..., p - 1, p - 1, None] > 0.5)
-    return gram[..., real[:, None], real] - mean[..., :, None] * mean[..., None, :]
+    return WindowSums(gram, samples - lengths.sum(-1), width)
 
 
 def _overhanging(end: np.ndarray, width: int) -> np.ndarray:

@@ -1,0 +1,87 @@
+"""One problem's records, made ready for estimation: screened, standardised and without gaps."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from canonjax.estimate.gaps import fill_gaps
+from canonjax.estimate.screening import unfit_reason
+from canonjax.records import driving_inputs
+
+__all__ = ["Scaling", "fill_gaps", "scaled_pieces", "scaling_of", "standardise", "unfit_reason"]
+
+_PIECE = 1 << 14  # samples worked on at once
+
+
+class Scaling(NamedTuple):
+    """z = [(y - y_mean) / y_scale, (u - u_mean) / u_scale after its delays, constant]."""
+
+    y_mean: np.ndarray
+    y_scale: np.ndarray
+    u_mean: np.ndarray
+    u_scale: np.ndarray
+    constant: float  # 1 where offsets are estimated; else 0, as are the means
+
+
+def standardise(
+    ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool = True, delay: Any = (), *, fill: bool = True
+) -> tuple[list[np.ndarray], Scaling]:
+    """Each record as z, of shape (N_i, m + r + 1), and their shared scaling. `fill=False` keeps the gaps as NaN."""
+    scaling = scaling_of(ys, us, offset)
+    return [_scaled(y, u, scaling, () if delay is None else delay, fill) for y, u in zip(ys, us, strict=True)], scaling
+
+
+def scaling_of(ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool) -> Scaling:
+    return Scaling(*_mean_and_scale(ys, offset), *_mean_and_scale(us, offset), float(offset))
+
+
+def scaled_pieces(
+    ys: Sequence[np.ndarray], us: Sequence[np.ndarray], scaling: Scaling, delay: Sequence[int], overlap: int, fill: bool
+) -> Iterator[np.ndarray]:
+    """The records as z, in pieces of bounded length that share `overlap` samples with the next."""
+    for y, u in zip(ys, us, strict=True):
+        for first in range(0, len(y) - overlap, _PIECE):
+            span = slice(max(first - max(delay, default=0), 0), first + _PIECE + overlap)
+            yield _scaled(y[span], u[span], scaling, delay, fill)[first - span.start :]
+
+
+def _scaled(y: np.ndarray, u: np.ndarray, scaling: Scaling, delay: Sequence[int], fill: bool) -> np.ndarray:
+    m = y.shape[1]
+    z = np.empty((len(y), m + u.shape[1] + 1))
+    # Channel by channel: NumPy is slow along a short last axis.
+    outputs = np.subtract(y.T, scaling.y_mean[:, None], order="C")
+    gaps = fill and np.isnan(outputs.sum())
+    np.multiply(outputs, 1 / scaling.y_scale[:, None], out=z.T[:m], order="C")
+    if u.shape[1]:
+        inputs = driving_inputs(np.asfortranarray(u), scaling.u_mean, delay)
+        np.multiply(inputs.T, 1 / scaling.u_scale[:, None], out=z.T[m:-1], order="C")
+    z[:, -1] = scaling.constant
+    if gaps:
+        z[:, :m] = fill_gaps(z[:, :m], z[:, m:-1])
+    return z
+
+
+def _mean_and_scale(records: Sequence[np.ndarray], centred: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Each channel's mean (or zero) and its root mean square about that, over the values that are not missing."""
+    if not records[0].shape[1]:
+        return np.zeros(0), np.ones(0)
+    pieces = (record[first : first + _PIECE] for record in records for first in range(0, len(record), _PIECE))
+    counts, means, squares = np.array([_moments(piece) for piece in pieces]).swapaxes(0, 1)
+    total = np.maximum(counts.sum(0), 1)
+    mean = (counts * means).sum(0) / total if centred else np.zeros(len(total))
+    scale = np.sqrt((squares + counts * (means - mean) ** 2).sum(0) / total)
+    return mean, np.where(scale > 0, scale, 1.0)
+
+
+def _moments(piece: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each channel's count, mean and sum of squared deviations."""
+    channels = np.array(piece.T, order="C")
+    count, mean = np.full(len(channels), len(piece)), channels.sum(1) / len(piece)
+    if np.isnan(mean).any():
+        seen = ~np.isnan(channels)
+        count = seen.sum(1)
+        mean = np.where(seen, channels, 0).sum(1) / np.maximum(count, 1)
+        channels = np.where(seen, channels, mean[:, None])
+    channels -= mean[:, None]
+    return count, mean, np.vecdot(channels, channels)

@@ -1,0 +1,136 @@
+"""Subspace identification of a model from records, without iteration."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from canonjax.arrays import as_choice, as_count, is_traced
+from canonjax.estimate.predictor import MOST_SAMPLES
+from canonjax.estimate.prepare import Scaling, scaled_pieces, scaling_of, unfit_reason
+from canonjax.estimate.realization import (
+    METHODS,
+    Realization,
+    output_offset,
+    prediction_score,
+    realize,
+    refit_predictor,
+)
+from canonjax.estimate.windows import WindowSums, horizons, window_moments, window_sums
+from canonjax.kalman.lags import compress
+from canonjax.model import Model, as_delay
+from canonjax.records import Records, as_records
+
+MOST_IN_WINDOW = 10_000  # numbers: past + future samples of every channel
+# Complete windows, for each number in one, that make it better to skip the gaps than to fill them.
+_ENOUGH_WINDOWS = 10
+
+
+def subspace(
+    y: Any, order: int, *, u: Any = None, method: str = "cca", horizon: int | tuple[int, int] | None = None,
+    feedthrough: bool = True, offset: bool = True, delay: Any = None,
+) -> Model:  # fmt: skip
+    """A model of this order in innovations form, from one record or several.
+
+    `method` is "cca", "n4sid", "moesp" or, for data taken under feedback, "pbsid". `horizon` is the number of past
+    and future samples, as one number or a pair; by default several are tried and the best predictor is kept.
+    `feedthrough=False` fixes D at zero, and `offset=False` the offsets. `delay` is whole samples, one an input.
+    """
+    order, method = as_count("order", order), as_choice("method", method, METHODS)
+    records = as_records(y, u)
+    if is_traced(records.y, records.u):
+        raise ValueError("y or u is traced, expected concrete arrays: call subspace outside jit, vmap and grad")
+    if reason := unfit_reason(records.y, records.u, records.labels, order=order, offset=offset):
+        raise ValueError(reason)
+    m, r = len(records.labels.outputs), len(records.labels.inputs)
+    delay = as_delay(delay, r)
+    if max(delay, default=0) >= max(records.lengths) - 1:
+        raise ValueError(f"delay is {max(delay)} samples, expected less than the record's {max(records.lengths)}")
+    pairs = _horizons(horizon, order, m, r, records.lengths)
+    scaling = scaling_of(records.y, records.u, offset)
+    total, pairs, whole = _windows(records, scaling, delay, pairs)
+    mean, gram = window_moments(total)
+    found = [realize(gram, m, r, order, past, future, method, feedthrough) for past, future in pairs]
+    if whole:
+        found, offsets = zip(*(refit_predictor(one, whole, feedthrough) for one in found), strict=True)
+    best = int(np.argmax([prediction_score(one, gram) for one in found])) if len(found) > 1 else 0
+    level = offsets[best] if whole and offsets[best].any() else output_offset(found[best], mean)
+    return _model(found[best], level, scaling, records.labels.dt, delay)
+
+
+def _horizons(horizon: Any, order: int, m: int, r: int, lengths: list[int]) -> list[tuple[int, int]]:
+    least = -(-order // m)
+    if horizon is None:
+        # Windows may leave out the shortest records, but not half of the samples.
+        ordered = np.sort(lengths)
+        typical = int(ordered[np.searchsorted(ordered.cumsum(), sum(lengths) / 2)])
+        kept = ordered[ordered >= typical] if ordered[0] < typical / 2 else ordered
+        pairs = horizons(order, m, r, int(kept.sum()), typical, len(kept))
+    elif np.shape(horizon) in ((), (2,)):
+        past, future = (as_count("horizon", h, least) for h in np.broadcast_to(horizon, 2).tolist())
+        windows = sum(max(N - past - future + 1, 0) for N in lengths)
+        pairs = [(past, future)] if windows > (past + future) * (m + r) else []
+    else:
+        raise ValueError(f"horizon must be a number or a pair (past, future), found {horizon!r}")
+    width = max(map(sum, pairs)) if pairs else 2 * least if horizon is None else past + future
+    if not pairs:
+        raise ValueError(
+            f"y has too few samples for order {order}{'' if horizon is None else f' and horizon {horizon}'}: "
+            f"{sum(lengths)}, expected about {int(1.2 * width * (m + r)) + width} in records of at least {width}"
+        )
+    if width * (m + r) > MOST_IN_WINDOW:
+        raise ValueError(
+            f"a window of {width} samples of {m + r} channels is too large, expected at most {MOST_IN_WINDOW} numbers: "
+            "lower the order or the horizon"
+        )
+    return pairs
+
+
+def _windows(
+    records: Records, scaling: Scaling, delay: Sequence[int], pairs: list[tuple[int, int]]
+) -> tuple[WindowSums, list[tuple[int, int]], list[np.ndarray]]:
+    """The windows' sums, the horizons that they serve, and the data itself if it is short enough to refit on.
+
+    Windows with a gap are skipped, which keeps the estimate consistent. Only if too few are left are gaps filled.
+    """
+    p, widest = len(scaling.y_mean) + len(scaling.u_mean), max(map(sum, pairs))
+    has_gaps = any(np.isnan(y.sum()) for y in records.y)
+    widths = sorted({sum(pair) for pair in pairs}, reverse=True) if has_gaps else []
+    for width, fill in [*((width, False) for width in widths), (widest, True)]:
+        pieces: Iterable[np.ndarray] = scaled_pieces(records.y, records.u, scaling, delay, width - 1, fill)
+        pieces = pieces if fill else _complete_stretches(pieces, width)
+        whole = list(pieces) if sum(records.lengths) <= MOST_SAMPLES else []
+        total = _summed(whole or pieces, width, p + 1)
+        if total.count >= _ENOUGH_WINDOWS * width * p:
+            break
+    return total, [pair for pair in pairs if sum(pair) <= width], whole
+
+
+def _complete_stretches(pieces: Iterable[np.ndarray], least: int) -> Iterator[np.ndarray]:
+    for z in pieces:
+        gaps = np.r_[-1, np.flatnonzero(np.isnan(z).any(1)), len(z)]
+        for i in np.flatnonzero(np.diff(gaps) > least):
+            yield z[gaps[i] + 1 : gaps[i + 1]]
+
+
+def _summed(pieces: Iterable[np.ndarray], width: int, channels: int) -> WindowSums:
+    products, count = np.zeros((width * channels, width * channels)), np.zeros(())
+    for z in pieces:
+        part = window_sums(compress([z], width), width)
+        products += part.products
+        count += part.count
+    return WindowSums(products, count, width)
+
+
+def _model(found: Realization, level: np.ndarray, scaling: Scaling, dt: float | None, delay: Sequence[int]) -> Model:
+    """The realization in the user's units. Its first state has the mean and covariance of the states in the data."""
+    F, B, H, D, K, Sigma_e, state_cov, _ = found
+    y_scale, u_scale = scaling.y_scale[:, None], scaling.u_scale
+    root = np.linalg.cholesky(Sigma_e)
+    state_noise, output_noise = K @ root, y_scale * root
+    inputs = {"B": B / u_scale, "D": y_scale * D / u_scale, "u_offset": scaling.u_mean} if len(u_scale) else {}
+    return Model(
+        F, y_scale * H, state_noise @ state_noise.T, output_noise @ output_noise.T, S=state_noise @ output_noise.T,
+        x0=-np.linalg.solve(np.eye(len(F)) - F + K @ H, K @ level), P0=state_cov,
+        y_offset=scaling.y_mean + scaling.y_scale * level, dt=dt, delay=delay, **inputs,
+    )  # fmt: skip
