@@ -1,15 +1,53 @@
-"""The bases of the canonical forms, on NumPy arrays."""
+"""Changes of a model's basis to that of a form."""
 
 from collections.abc import Sequence
+from typing import Literal, overload
 
+import jax
 import numpy as np
 
 from canonjax.arrays import Array
 from canonjax.forms.form import Form
-from canonjax.forms.structures import count_structures, structures
+from canonjax.forms.indices import best_indices, pick_chains, ranked_indices
+from canonjax.forms.patterns import candidate_bases, onto_pattern
+from canonjax.model import Model
+from canonjax.systems.compare import SAME, response_gap
+from canonjax.systems.scales import changed, nonzero, on_host, state_weights
+from canonjax.systems.similarity import in_basis, scaled_condition, transform
+from canonjax.systems.structure import observability_indices, row_powers
+
+__all__ = ["CANONICAL", "basis_for", "best_indices", "chain_rows", "ranked_indices", "to_form", "transform"]
 
 CANONICAL = ("type1", "type2", "type3", "ljung")
-_FEW_ENOUGH_TO_TRY_ALL = 500
+MAX_CONDITION = 1e12
+
+
+@overload
+def to_form(model: Model, form: Form, *, return_transform: Literal[False] = False) -> Model: ...
+@overload
+def to_form(model: Model, form: Form, *, return_transform: Literal[True]) -> tuple[Model, np.ndarray]: ...
+def to_form(model: Model, form: Form, *, return_transform: bool = False) -> Model | tuple[Model, np.ndarray]:
+    """The same system in the form's basis, and if asked the T with x_form = T x. The noise is carried over as it is.
+
+    The result's responses are checked against the model's. A system that has no such form, or would lose its
+    accuracy in it, raises a ValueError that lists the forms it has.
+    """
+    host = on_host(model)
+    if not isinstance(form, Form):
+        raise ValueError(f"form must come from canonjax.forms, found {type(form).__name__}")
+    if form.function is not None:
+        raise ValueError(f"form is {form!r}, whose parameters no change of basis can find: fit it instead")
+    if form.order != model.order:
+        raise ValueError(f"form {form!r} has {form.order} states, expected the model's {model.order}")
+    projected = onto_pattern(host, form)
+    if not np.array_equal(projected.D, host.D) and not response_gap(host, changed(host, D=projected.D)) <= SAME:
+        raise ValueError(f"model has no form {form!r}: its D does not fit the form's, and no basis changes D")
+    if all(np.array_equal(getattr(projected, name), getattr(host, name)) for name in "FHBD"):
+        result, T = model, np.eye(model.order)
+    else:
+        result, T = (_to_canonical if form.kind in CANONICAL else _to_custom)(host, form)
+        result = jax.device_put(result)
+    return (result, T) if return_transform else result
 
 
 def basis_for(form: Form, F: Array, H: Array) -> np.ndarray:
@@ -33,39 +71,7 @@ def basis_for(form: Form, F: Array, H: Array) -> np.ndarray:
 
 def chain_rows(F: np.ndarray, H: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
     """The rows h_i F^k for k < lengths[i], output by output."""
-    return _pick(row_powers(F, H, max(lengths)), lengths)
-
-
-def row_powers(F: np.ndarray, H: np.ndarray, count: int) -> np.ndarray:
-    """H, H F, ..., H F^(count - 1), with shape (..., count, outputs, states)."""
-    powers = [H]
-    for _ in range(count - 1):
-        powers.append(powers[-1] @ F)
-    return np.stack(powers, axis=-3)
-
-
-def best_indices(F: Array, H: Array, state_cov: Array = None, output_var: Array = None) -> tuple[int, ...]:
-    """The chain lengths of one system's best-conditioned Ljung form. See `ranked_indices`."""
-    return ranked_indices(F, H, state_cov, output_var, count=1)[0][0]
-
-
-def ranked_indices(
-    F: Array, H: Array, state_cov: Array = None, output_var: Array = None, count: int = 5
-) -> list[tuple[tuple[int, ...], float]]:
-    """The few best chain lengths for Ljung's form, best first, each with its condition number.
-
-    The number bounds both the form's free coefficients and how nearly its states depend on each other. Given
-    `state_cov`, it depends on neither the basis nor the channels' units. Given the outputs' variances too, an output
-    that is mostly noise counts for less. Where there are too many structures to try all, the best is a local one.
-    """
-    with np.errstate(all="ignore"):
-        powers = _standardised_powers(np.asarray(F, dtype=float), np.asarray(H, dtype=float), state_cov, output_var)
-        _, outputs, order = powers.shape
-        if count_structures(order, outputs) <= _FEW_ENOUGH_TO_TRY_ALL:
-            conditions = {lengths: _condition(powers, lengths) for lengths in structures(order, outputs)}
-        else:
-            conditions = _descend(powers, _greedy_lengths(powers))
-    return [(lengths, conditions[lengths]) for lengths in _ranked(conditions)[:count]]
+    return pick_chains(row_powers(F, H, max(lengths)), lengths)
 
 
 def _invertible(T: np.ndarray) -> np.ndarray:
@@ -73,58 +79,65 @@ def _invertible(T: np.ndarray) -> np.ndarray:
     return np.where(usable[..., None, None], T, np.eye(T.shape[-1]))
 
 
-def _pick(powers: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
-    output, power = np.nonzero(np.arange(powers.shape[-3]) < np.array(lengths)[:, None])
-    return powers[..., power, output, :]
+def _to_canonical(model: Model, form: Form) -> tuple[Model, np.ndarray]:
+    condition = _chain_condition(model, form.indices or ())
+    if not condition <= MAX_CONDITION:
+        raise _refusal(model, form, "the rows h_i F^k that would be its states are dependent, or too ill-conditioned")
+    T = basis_for(form, model.F, model.H)
+    moved = in_basis(model, T, np.linalg.inv(T))
+    result = onto_pattern(moved, form)
+    distortion = _distortion(model, result, T)
+    if distortion <= SAME:
+        return result, T
+    if form.kind != "ljung" and distortion > 1e3 * _distortion(model, moved, T):
+        raise _refusal(model, form, "entries that the form fixes have other values in that basis")
+    raise _refusal(
+        model, form, f"it is ill-conditioned (condition {condition:.1e}; responses would change by {distortion:.1e})"
+    )
 
 
-def _standardised_powers(F: np.ndarray, H: np.ndarray, state_cov: Array, output_var: Array) -> np.ndarray:
-    """The rows h_i F^k for k <= n, for states of unit covariance and outputs of unit variance."""
-    powers = row_powers(F, H, len(F) + 1)
-    if state_cov is not None and np.isfinite(state_cov).all():
-        spread = np.sqrt(np.abs(np.diag(state_cov)))
-        spread = np.where(spread > 0, spread, 1)
-        variances, axes = np.linalg.eigh(np.asarray(state_cov) / np.outer(spread, spread))
-        powers = powers @ (spread[:, None] * axes * np.sqrt(np.maximum(variances, 1e-15)))
-    size = np.linalg.norm(powers[0], axis=-1) if output_var is None else np.sqrt(np.asarray(output_var))
-    return powers / np.where(size > 0, size, 1)[:, None]
+def _chain_condition(model: Model, lengths: tuple[int, ...]) -> float:
+    """The condition of the chains' rows, free of units. A row that has cancelled down to rounding stays small."""
+    weights = nonzero(state_weights(model))
+    F, H = weights[:, None] * model.F / weights, model.H / weights
+    with np.errstate(all="ignore"):
+        powers = row_powers(F / (np.linalg.norm(F, 2) or 1), H, max(lengths))
+        sizes = np.linalg.norm(np.concatenate([H[None], powers[:-1]]), axis=-1, keepdims=True)
+        return float(np.linalg.cond(pick_chains(powers / nonzero(sizes), lengths), 1))
 
 
-def _condition(powers: np.ndarray, lengths: tuple[int, ...]) -> float:
-    """|inv(T)| |T and the rows that it must express|, in the Frobenius norm."""
-    T, expressed = _pick(powers, lengths), powers[lengths, np.arange(len(lengths))]
-    number = np.linalg.cond(T, "fro") * np.sqrt(1 + np.sum(expressed**2) / np.sum(T**2))
-    return float(number) if np.isfinite(number) else np.inf
+def _to_custom(model: Model, form: Form) -> tuple[Model, np.ndarray]:
+    for T in candidate_bases(model, form):
+        if scaled_condition(T) <= MAX_CONDITION:
+            result = onto_pattern(in_basis(model, T, np.linalg.inv(T)), form)
+            if _distortion(model, result, T) <= SAME:
+                return result, T
+    raise ValueError(
+        f"model does not fit the patterns of {form!r}, and no basis that does follows from their linear equations "
+        "(wholly fixed rows or columns of F). If you know the basis, use canonjax.systems.transform"
+    )
 
 
-def _ranked(conditions: dict[tuple[int, ...], float]) -> list[tuple[int, ...]]:
-    """Best first. Ties go to the earlier outputs, so that rounding does not decide them."""
-    return sorted(sorted(conditions, reverse=True), key=lambda lengths: float(f"{conditions[lengths]:.6g}"))
+def _distortion(model: Model, result: Model, T: np.ndarray) -> float:
+    """How far `result` is from the model in the basis T, in its responses to the inputs, the noise and each state."""
+
+    def with_inputs_to(states: np.ndarray, system: Model) -> Model:
+        arrays = {"B": np.hstack([system.B, states]), "D": np.pad(system.D, ((0, 0), (0, len(T))))}
+        return Model.unchecked(None, [0] * arrays["B"].shape[1], **(system.arrays() | arrays))
+
+    shown = state_weights(model) > 0
+    return response_gap(with_inputs_to(np.eye(len(T)) * shown, model), with_inputs_to(T * shown, result))
 
 
-def _greedy_lengths(powers: np.ndarray) -> tuple[int, ...]:
-    """Lengthen, one state at a time, the chain whose next row adds most to those taken."""
-    _, outputs, order = powers.shape
-    lengths, unseen = np.zeros(outputs, dtype=int), np.eye(order)
-    for _ in range(order):
-        news = np.nan_to_num(powers[lengths, np.arange(outputs)] @ unseen)
-        sizes = np.linalg.norm(news, axis=1)
-        best = np.argmax(sizes >= (1 - 1e-6) * sizes.max())
-        lengths[best] += 1
-        direction = news[best] / (sizes[best] or 1)
-        unseen = unseen - np.outer(direction, direction)
-    return tuple(lengths.tolist())
-
-
-def _descend(powers: np.ndarray, lengths: tuple[int, ...]) -> dict[tuple[int, ...], float]:
-    """Move one state between two chains while that helps. Gives the condition of every structure tried."""
-    conditions = {lengths: _condition(powers, lengths)}
-    step = np.eye(len(lengths), dtype=int)
-    for _ in range(sum(lengths)):
-        moves = (lengths - step[np.flatnonzero(lengths), None] + step).reshape(-1, len(lengths))
-        conditions |= {move: _condition(powers, move) for move in map(tuple, moves.tolist()) if move not in conditions}
-        best = _ranked(conditions)[0]
-        if best == lengths:
-            break
-        lengths = best
-    return conditions
+def _refusal(model: Model, form: Form, reason: str) -> ValueError:
+    set_a, set_b = observability_indices(model), observability_indices(model, by_output=True)
+    if sum(set_a) < model.order:
+        return ValueError(
+            f"model has no form {form!r}: it is not observable, as its outputs show {sum(set_a)} of its "
+            f"{model.order} states. Reduce it with canonjax.systems.minimal"
+        )
+    best = best_indices(model.F, model.H, np.diag(nonzero(state_weights(model)) ** -2))
+    return ValueError(
+        f"model has no usable form {form!r}: {reason}. Its indices are {set_a} for type1 and type2, and {set_b} for "
+        f"type3; its best-conditioned form is ljung({tuple(np.cumsum(best).tolist())})"
+    )
