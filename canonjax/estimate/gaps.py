@@ -1,10 +1,15 @@
 """Plausible values for missing outputs. They serve to start a fit, whose likelihood treats the gaps exactly."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from canonjax.estimate.regularised import cholesky
 
 _LAGS = np.arange(-2, 7)  # of the complete channels, in the regression that explains a channel with gaps
 _MOST_REGRESSORS = 100
 _SHORT_GAP = 24
+_REDRAWS = 20
+_MOST_SLOPES = 3_000_000
 _CORRELATIONS = np.r_[0, np.exp(-(2.0 ** np.arange(1, -13, -2)))]
 
 
@@ -63,3 +68,40 @@ def _bridge(
 ) -> np.ndarray:
     a, b = correlation**since, correlation**until
     return (a * (1 - b**2) * before + b * (1 - a**2) * after) / (1 - (a * b) ** 2)
+
+
+def redraw_gaps(z: np.ndarray, missing: np.ndarray, lags: int) -> np.ndarray:
+    """Improve the filled values of a standardised z = [y, u, constant] by stochastic EM on an ARX model.
+
+    Each round fits the model and draws all the `missing` entries of y from it, which keeps the second moments right.
+    No window predicts the first few samples, so those up to a gap among them are dropped.
+    """
+    import scipy.sparse
+    import scipy.sparse.linalg
+
+    (N, m), p = missing.shape, z.shape[1] - 1
+    times, channels = np.nonzero(missing)
+    lags = min(lags, int((~missing).sum() / m) // (8 * p), _MOST_SLOPES // max(len(times) * m, 1) - 1)
+    if lags < 1 or not len(times):
+        return z
+    z, rng = z.copy(), np.random.default_rng(0)
+    # A missing value is at each place of one window, and moves that window's m errors.
+    window = times[:, None] - np.arange(lags + 1)
+    value, place = np.nonzero((window >= 0) & (window < N - lags))
+    entries = (window[value, place, None] * m + np.arange(m)).ravel(), value.repeat(m)
+    damping = scipy.sparse.diags_array(np.where(times < lags, 1.0, 1e-6))
+    for _ in range(_REDRAWS):
+        errors, slopes = _arx_errors(z, m, lags)
+        J = scipy.sparse.csc_array((slopes[place, channels[value]].ravel(), entries), shape=(errors.size, len(times)))
+        wanted = (rng.standard_normal(errors.shape) - errors).ravel()
+        z[times, channels] += scipy.sparse.linalg.spsolve((J.T @ J + damping).tocsc(), J.T @ wanted, "NATURAL")
+    return z[times[times < lags].max(initial=-1) + 1 :]
+
+
+def _arx_errors(z: np.ndarray, m: int, lags: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each window's whitened errors, and their slopes by [place in the window, output]."""
+    inputs_first = np.roll(z[:, :-1], -m, axis=1)
+    rows = sliding_window_view(inputs_first, lags + 1, axis=0).mT.reshape(len(z) - lags, -1)
+    rows = rows - z[0, -1] * rows.mean(0)
+    whiten = np.linalg.inv(cholesky(rows.T @ rows / (len(rows) - rows.shape[1]), ridge=1e-10))[-m:]
+    return rows @ whiten.T, whiten.T.reshape(lags + 1, -1, m)[:, -m:]

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from canonjax.estimate.gaps import fill_gaps
+from canonjax.estimate.gaps import fill_gaps, redraw_gaps
 from canonjax.estimate.screening import unfit_reason
 from canonjax.records import driving_inputs
 
 __all__ = ["Scaling", "fill_gaps", "scaled_pieces", "scaling_of", "standardise", "unfit_reason"]
 
 _PIECE = 1 << 14  # samples worked on at once
+_MOST_REDRAW_LAGS = 8
 
 
 class Scaling(NamedTuple):
@@ -39,11 +40,17 @@ def scaling_of(ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool)
 def scaled_pieces(
     ys: Sequence[np.ndarray], us: Sequence[np.ndarray], scaling: Scaling, delay: Sequence[int], overlap: int, fill: bool
 ) -> Iterator[np.ndarray]:
-    """The records as z, in pieces of bounded length that share `overlap` samples with the next."""
+    """The records as z, in pieces of bounded length that share `overlap` samples with the next.
+
+    Gaps stay NaN, or with `fill` are filled with more care, and at more cost, than `standardise` takes.
+    """
     for y, u in zip(ys, us, strict=True):
         for first in range(0, len(y) - overlap, _PIECE):
             span = slice(max(first - max(delay, default=0), 0), first + _PIECE + overlap)
-            yield _scaled(y[span], u[span], scaling, delay, fill)[first - span.start :]
+            z = _scaled(y[span], u[span], scaling, delay, fill)[first - span.start :]
+            if fill and (missing := np.isnan(y[first : span.stop])).any():
+                z = redraw_gaps(z, missing, min(overlap // 2 + 1, _MOST_REDRAW_LAGS))
+            yield z
 
 
 def _scaled(y: np.ndarray, u: np.ndarray, scaling: Scaling, delay: Sequence[int], fill: bool) -> np.ndarray:

@@ -200,7 +200,7 @@ def output_offset(realization: Realization, window_mean: np.ndarray) -> np.ndarr
 def _offset_behind(level: np.ndarray, passed: np.ndarray) -> np.ndarray:
     """Solve passed offset = level. A unit root hides a direction of the offset, which then stays at zero."""
     left, values, right = np.linalg.svd(finite_or_identity(passed))
-    return (right.mT @ ((values / (values**2 + 1e-16))[..., None] * (left.mT @ level)))[..., 0]
+    return (right.mT @ ((values / (values**2 + 1e-22))[..., None] * (left.mT @ level)))[..., 0]
 
 
 def refit_predictor(

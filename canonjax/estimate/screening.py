@@ -26,6 +26,7 @@ def unfit_reason(
             return reason
     return (
         _flat_reason("y", ys, labels.outputs, level_counts=False)
+        or _sparse_reason(ys, labels.outputs, order)
         or _flat_reason("u", us, labels.inputs, level_counts=not offset)
         or _collinear_reason(ys, us, labels, offset)
     )
@@ -66,6 +67,17 @@ def _flat_reason(name: str, records: Sequence[np.ndarray], channels: Sequence[st
             return f"channel {channel} of {name} is constant at {low:g}, expected it to vary: leave it out"
         if not 1e-100 < size < 1e100:
             return f"channel {channel} of {name} has a size of {size:g}, expected 1e-100 to 1e100: change its units"
+    return None
+
+
+def _sparse_reason(ys: Sequence[np.ndarray], channels: Sequence[str], order: int) -> str | None:
+    counts = sum(((~np.isnan(y)).sum(0) for y in ys), np.zeros(len(channels), int))
+    if counts.min() < 3:
+        return f"channel {channels[counts.argmin()]} of y has too few samples: {counts.min()}, expected at least 3"
+    if counts.sum() < (least := order + len(channels) + 2):
+        return (
+            f"y has too few samples that are not missing: {counts.sum()}, expected at least {least} for order {order}"
+        )
     return None
 
 

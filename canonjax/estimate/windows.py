@@ -86,6 +86,8 @@ def horizons(
         windows = samples - records * (width - 1)
         return width <= (shortest or samples) and windows >= spare * width * p
 
+    if p > _LARGEST_WINDOW:
+        return [(least, least)] if supported(least, least, spare=1.2) else []
     widest = max(_LARGEST_WINDOW // (2 * p), least + 1)
     usual = min(max(2 * least + 2, 6), widest)
     pairs = []

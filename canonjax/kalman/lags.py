@@ -8,6 +8,10 @@ from canonjax.arrays import Array, namespace
 
 # Samples transformed at once, which keeps memory free of the record's length.
 _PIECE = 1 << 16
+# Tuning: matrix products beat the FFT up to this many lags times channels, on rows of about this many numbers.
+_MOST_BY_PRODUCTS = 192
+_ROW = 24
+_SHORT = 500
 
 
 class LagSums(NamedTuple):
@@ -47,7 +51,35 @@ def compress(records: list[np.ndarray], lags: int) -> LagSums:
     for i, z in enumerate(records):
         head[i, : len(z)], tail[i, : len(z)] = z[:lags], z[::-1][:lags]
         for first in range(0, len(z), piece):
-            sums += lag_sums(z[None, first : first + piece + lags], lags)
+            _add_lag_sums(sums, z[first : first + piece + lags])
             if first + piece < len(z):  # the overlap is counted again by the next piece
-                sums -= lag_sums(z[None, first + piece : first + piece + lags], lags)
+                _add_lag_sums(sums, z[first + piece : first + piece + lags], sign=-1)
     return LagSums(sums, head, tail, np.float64(sum(map(len, records))))
+
+
+def _add_lag_sums(sums: np.ndarray, z: np.ndarray, sign: int = 1) -> None:
+    """Add the lag sums of one piece, by the quickest way. A constant last channel needs no products."""
+    sums = sums[: len(z)]
+    lags, level = len(sums) - 1, z[0, -1]
+    if z.shape[1] > 1 and len(z) > _SHORT and (z[:, -1] == level).all():
+        total = np.ones(len(z)) @ z
+        sums[0, -1] += sign * level * total
+        sums[0, :-1, -1] += sign * level * total[:-1]
+        sums[1:, -1] += sign * level * (total - z[::-1][:lags].cumsum(0))
+        sums[1:, :-1, -1] += sign * level * (total - z[:lags].cumsum(0))[:, :-1]
+        sums, z = sums[:, :-1, :-1], z[:, :-1]
+    few_lags = lags <= 32 or lags * z.shape[1] <= _MOST_BY_PRODUCTS
+    sums += sign * (_lag_sums_by_products(z, lags) if few_lags else lag_sums(z[None], lags))
+
+
+def _lag_sums_by_products(z: np.ndarray, lags: int) -> np.ndarray:
+    """Short blocks of samples become rows, so that a few matrix products hold every lag."""
+    N, p = z.shape
+    block = max(1, min(_ROW // p, lags))
+    blocks, shifts = -(-N // block), -(-lags // block) + 1
+    padded = np.zeros(((blocks + shifts) * block, p))
+    np.positive(z.T, out=padded[:N].T, order="C" if p < 8 else "K")  # a copy that runs along the long axis
+    rows = padded.reshape(-1, block * p)
+    products = np.stack([rows[shift : shift + blocks].T @ rows[:blocks] for shift in range(shifts)])
+    position = np.arange(block)
+    return products.reshape(-1, p, block, p)[np.arange(lags + 1)[:, None] + position, :, position].sum(1)

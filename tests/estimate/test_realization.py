@@ -1,0 +1,154 @@
+import numpy as np
+import pytest
+import scipy.linalg
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import as_numpy, draw, random_model, riccati
+
+from canonjax.estimate.realization import (
+    METHODS,
+    Realization,
+    horizons,
+    output_offset,
+    prediction_score,
+    realize,
+    realize_orders,
+    refit_predictor,
+    window_gram,
+)
+from canonjax.kalman.lags import LagSums, compress
+
+
+def innovations_form(model):
+    s, P = as_numpy(model), riccati(model)
+    Sigma_e = s.H @ P @ s.H.T + s.R
+    K = (s.F @ P @ s.H.T + s.S) @ np.linalg.inv(Sigma_e)
+    state_cov = scipy.linalg.solve_discrete_lyapunov(s.F, s.B @ s.B.T + K @ Sigma_e @ K.T)
+    return Realization(s.F, s.B, s.H, s.D, K, Sigma_e, state_cov, np.zeros(0))
+
+
+def exact_gram(form, width):
+    """The covariance of a window of [y, u] under white inputs of unit variance."""
+    (m, r), n = form.D.shape, len(form.F)
+    sources = scipy.linalg.block_diag(form.state_cov, *[form.Sigma_e, np.eye(r)] * width)
+    pick = np.eye(len(sources))
+    x, rows = pick[:n], []
+    for e, u in (np.split(block, [m]) for block in np.split(pick[n:], width)):
+        rows += [form.H @ x + form.D @ u + e, u]
+        x = form.F @ x + form.B @ u + form.K @ e
+    return np.vstack(rows) @ sources @ np.vstack(rows).T
+
+
+def responses(form):
+    gain = np.hstack([form.K, form.B])
+    return np.hstack([form.D, form.Sigma_e, *(form.H @ np.linalg.matrix_power(form.F, k) @ gain for k in range(8))])
+
+
+def assert_sound(form):
+    assert all(np.isfinite(array).all() for array in form)
+    assert np.abs(np.linalg.eigvals(form.F - form.K @ form.H)).max() < 1
+    np.linalg.cholesky(form.Sigma_e)
+
+
+@given(st.lists(st.integers(1, 14), min_size=1, max_size=4), st.integers(1, 6), st.integers(0, 1), st.booleans())
+def test_window_gram_matches_the_windows(lengths, width, constant, quiet_ends):
+    rng = np.random.default_rng(lengths)
+    records = [np.c_[rng.standard_normal((N, 2)) + 1, np.full(N, constant)] for N in [*lengths, 20]]
+    for z in records:
+        if quiet_ends and 2 < len(z) != 7:
+            z[[0, -1], :2] = 0
+    windows = np.array([z[k : k + width, :2].ravel() for z in records for k in range(len(z) - width + 1)])
+    windows -= constant * windows.mean(0)
+    expected = windows.T @ windows / len(windows)
+    np.testing.assert_allclose(window_gram(compress(records, 6), width), expected, atol=1e-12)
+
+
+def test_window_gram_takes_a_batch():
+    rng = np.random.default_rng(0)
+    summaries = [compress([np.c_[rng.standard_normal((N, 2)), np.ones(N)]], 6) for N in (30, 3, 50)]
+    batch = LagSums(*map(np.stack, zip(*summaries, strict=True)))
+    np.testing.assert_allclose(window_gram(batch, 5), [window_gram(one, 5) for one in summaries], atol=1e-14)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("n", "m", "r", "feedthrough"), [(3, 2, 0, True), (4, 2, 2, True), (2, 5, 1, False)])
+def test_exact_moments_give_the_exact_system(method, n, m, r, feedthrough):
+    model = random_model(np.random.default_rng(n), n, m, r, correlated=True)
+    truth = innovations_form(model if feedthrough else model.replace(D=None))
+    found = realize(exact_gram(truth, 38), m, r, n, 30, 6, method, feedthrough)
+    np.testing.assert_allclose(responses(found), responses(truth), atol=1e-5)
+    np.testing.assert_allclose(innovations_form_covariance(found), found.state_cov, atol=1e-5)
+    assert found.singular_values[n] < 1e-4 * found.singular_values[n - 1]
+    assert feedthrough or not found.D.any()
+
+
+def innovations_form_covariance(form):
+    return scipy.linalg.solve_discrete_lyapunov(form.F, form.B @ form.B.T + form.K @ form.Sigma_e @ form.K.T)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_degenerate_runs_are_regularised_and_spoil_no_other(method):
+    good = exact_gram(innovations_form(random_model(np.random.default_rng(0), r=1)), 8)
+    wave = np.sin(np.arange(24.0))
+    bad = [0 * good, np.nan * good, good + np.inf, np.ones_like(good), -good, np.outer(wave, wave)]
+    batch = realize(np.stack([good, *bad])[None], 2, 1, 3, 4, 4, method)
+    assert_sound(batch)
+    assert np.isfinite(prediction_score(batch, np.stack([good, *bad])[None])).all()
+    for together, alone in zip(batch, realize(good, 2, 1, 3, 4, 4, method), strict=True):
+        np.testing.assert_allclose(together[0, 0], alone, atol=1e-12)
+
+
+@given(st.integers(0, 10**6), st.sampled_from(METHODS), st.sampled_from([0, 1e-16, 1e-8, 10]), st.integers(1, 6))
+def test_the_predictor_is_always_stable(seed, method, noise, order):
+    rng = np.random.default_rng(seed)
+    model = random_model(rng, 3, 2, 1, radius=rng.choice([0.5, 1, 1.05]))
+    u = rng.standard_normal((60, 1)) if seed % 2 else np.sin(np.arange(60.0))[:, None]
+    z = np.c_[draw(model.replace(Q=noise * model.Q, R=noise * model.R), 60, rng, u), u, np.ones(60)]
+    found = realize(window_gram(compress([z], 8), 8), 2, 1, order, 4, 4, method)
+    assert_sound(found)
+    assert_sound(refit_predictor(found, [z])[0])
+
+
+def test_several_orders_share_a_decomposition_and_are_ranked():
+    truth = innovations_form(random_model(np.random.default_rng(2), 4, 2, 1))
+    gram = exact_gram(truth, 30)
+    found = realize_orders(gram, 2, 1, [1, 2, 4], 24, 6, "cca")
+    np.testing.assert_allclose(responses(found[1]), responses(realize(gram, 2, 1, 2, 24, 6, "cca")), atol=1e-10)
+    scores = [prediction_score(one, gram) for one in found]
+    assert scores == sorted(scores)
+    assert scores[-1] == pytest.approx(-np.linalg.slogdet(2 * np.pi * np.e * truth.Sigma_e)[1] / 2, abs=1e-8)
+
+
+def test_output_offset_discounts_the_inputs_mean():
+    truth = innovations_form(random_model(np.random.default_rng(3), 3, 2, 1))
+    gain = truth.H @ np.linalg.solve(np.eye(3) - truth.F, truth.B) + truth.D
+    mean = np.tile(np.r_[[1, -2] + 0.5 * gain[:, 0], 0.5], 40)
+    np.testing.assert_allclose(output_offset(truth, mean), [1, -2], atol=1e-8)
+
+
+@pytest.mark.parametrize("feedthrough", [True, False])
+def test_refit_recovers_the_linear_part_from_records_not_at_rest(feedthrough):
+    rng = np.random.default_rng(4)
+    model = random_model(rng, 3, 2, 1, y_offset=[2, -1], x0=[30, -20, 10])
+    model = model if feedthrough else model.replace(D=None)
+    truth = innovations_form(model)
+    inputs = [rng.standard_normal((N, 1)) for N in (2500, 2, 1400)]
+    records = [np.c_[draw(model, len(u), rng, u), u, np.ones(len(u))] for u in inputs]
+    A = truth.F - truth.K @ truth.H
+    start = truth._replace(F=A, K=0 * truth.K, B=0 * truth.B, D=0 * truth.D, Sigma_e=np.eye(2))
+    found, offset = refit_predictor(start, records, feedthrough)
+    np.testing.assert_allclose(found.F - found.K @ found.H, A, atol=1e-12)
+    np.testing.assert_allclose(responses(found), responses(truth), atol=0.05 * np.abs(responses(truth)).max())
+    np.testing.assert_allclose(offset, [2, -1], atol=0.2)
+    assert feedthrough or not found.D.any()
+    assert refit_predictor(start, [records[0][:8]])[0] is start
+
+
+@given(st.integers(1, 60), st.integers(1, 700), st.integers(0, 5), st.integers(2, 10**5), st.integers(1, 50))
+def test_horizons_hold_the_order_and_fit_the_data(order, m, r, length, records):
+    pairs = horizons(order, m, r, length * records, length, records)
+    assert len(set(pairs)) == len(pairs)
+    assert pairs or length < 4 * -(-order // m) * (m + r + 1)
+    for past, future in pairs:
+        assert min(past, future) * m >= order
+        assert records * (length - past - future + 1) > (past + future) * (m + r)
