@@ -1,0 +1,226 @@
+"""The E-step: the log-likelihood, its exact score and the states' second moments, by three routes.
+
+All three come from the expected sum of g g' for g = [s; x; u], where the smoothed noise [w; v] is `noise @ s`.
+Data are z = [y, u].
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from canonjax.arrays import Array
+from canonjax.kalman.first_state import FirstState, widen
+from canonjax.kalman.lags import LagSums, lag_sums
+from canonjax.kalman.riccati import steady_gain
+from canonjax.kalman.scan import Sweep, sweep
+from canonjax.kalman.system import Gain, System, innovation_covariance
+from canonjax.linalg import mm, persistence, powers, recurrence, sandwich, stein, symmetric
+
+
+class Padded(NamedTuple):
+    """Records filled with zeros to one length."""
+
+    z: Array  # (records, N, m + r)
+    lengths: Array  # (records,)
+    seen: Array | None  # (records, N, m), or None without gaps
+
+
+class Expectation(NamedTuple):
+    loglik: Array
+    score: System  # the log-likelihood's slope in each array of the system
+    second_moment: Array  # the expected sum of [x; u] [x; u]'
+    steady: Gain
+    signals: LagSums  # of [predicted x; u; e], from which the information matrix follows
+    first: FirstState
+    truncation: Array  # the share of the filter's memory that the lags missed
+    rounding: Array  # about how many nats cancellation has cost
+
+
+def expect_from_lags(system: System, data: LagSums, guess: Array | None = None) -> Expectation:
+    """At a cost free of the records' length. Exact while `truncation` and `rounding` are small."""
+    predictor = _steady_predictor(system, data.head, guess)
+    signals = _filter_lag_sums(system, predictor, data)
+    energy = jnp.diagonal(data.sums[0])
+    sensitivity = jnp.diagonal(sandwich(predictor.output.T, predictor.gain.weight))
+    sensitivity += jnp.diagonal(sandwich(predictor.drive.T, predictor.W))
+    states = jnp.diagonal(predictor.W) @ jnp.abs(jnp.diagonal(signals.sums[0])[: system.order])
+    return _from_signals(system, predictor, signals, 2e-16 * (energy @ sensitivity + states))
+
+
+def expect_from_filter(system: System, data: Padded, lags: int, guess: Array | None = None) -> Expectation:
+    """The steady filter run over complete records, for data so predictable that their own lag sums cancel."""
+    m = len(system.H)
+    predictor = _steady_predictor(system, data.z[:, :lags], guess)
+    x = recurrence(predictor.gain.A, predictor.x0, jnp.swapaxes(data.z @ predictor.drive.T, 0, 1))[:-1].swapaxes(0, 1)
+    e = data.z @ predictor.output.T - x @ system.H.T
+    signals = jnp.where(_inside(data)[..., None], jnp.concatenate([x, data.z[..., m:], e], axis=-1), 0.0)
+    return _from_signals(system, predictor, _summarise(signals, data.lengths, lags), jnp.zeros(()))
+
+
+def expect_from_scan(system: System, data: Padded, lags: int) -> Expectation:
+    """The time-varying filter and smoother: exact for any system, any length and any gaps."""
+    m = len(system.H)
+    steady = steady_gain(system)
+    P0 = steady.P if system.P0 is None else system.P0
+
+    def one_record(z: Array, seen: Array, inside: Array) -> tuple:
+        u = z[:, m:]
+        swept = sweep(system, P0, z[:, :m], u, seen, inside)
+        signals = jnp.concatenate([swept.x, u, swept.e], axis=-1)
+        return swept.loglik, _swept_moments(system, swept, u, inside), swept.first, swept.first.slope, signals
+
+    shared = data.seen is None
+    seen = jnp.ones((data.z.shape[1], m), bool) if shared else data.seen
+    loglik, moments, first, slope, signals = jax.vmap(one_record, (0, None if shared else 0, 0))(
+        data.z, seen, _inside(data)
+    )
+    moments, slope = moments.sum(0), slope.sum(0)
+    if system.P0 is None:
+        through_P = _state_columns(steady, system.B.shape[1])
+        moments += sandwich(through_P, stein(steady.A.T * (1 - 1e-15), 2 * slope))
+    first = FirstState(first.shift[:, 0], first.cov.mean(0), first.r[:, 0], first.W.mean(0), first.cost.sum())
+    score, second_moment = _read_moments(system, moments, first.r.sum(0), slope)
+    summary = _summarise(signals, data.lengths, lags)
+    if not shared:
+        summary = summary._replace(samples=jnp.sum(seen.any(-1) & _inside(data), dtype=float))
+    return Expectation(loglik.sum(), score, second_moment, steady, summary, first, jnp.zeros(()), jnp.zeros(()))
+
+
+class _Predictor(NamedTuple):
+    """x[k+1] = A x[k] + drive z[k] and e[k] = output z[k] - H x[k], from each record's smoothed x0."""
+
+    gain: Gain
+    drive: Array
+    output: Array
+    W: Array
+    powers: Array
+    first: FirstState
+    x0: Array
+
+
+def _steady_predictor(system: System, head: Array, guess: Array | None) -> _Predictor:
+    lags, H = head.shape[1], system.H
+    gain = steady_gain(system, guess, None if guess is None else lags // 2)
+    drive = jnp.hstack([gain.K, system.B - mm(gain.K, system.D)])
+    output = jnp.hstack([jnp.eye(len(H)), -system.D])
+    pull = mm(H.T, gain.weight)
+    W = symmetric(stein(gain.A.T, mm(pull, H), lags // 2))
+    A_powers = powers(gain.A, lags)
+    evidence = head @ (mm(pull, output) - mm(gain.A.T, W, drive)).T
+    r0 = jnp.tensordot(evidence, A_powers, 2) - system.x0 @ W
+    widening = system.widening
+    if system.P0 is not None:
+        widening = system.P0 - gain.P + (0.0 if widening is None else widening)
+    first = widen(r0, W, widening)
+    return _Predictor(gain, drive, output, W, A_powers, first, system.x0 + first.shift)
+
+
+def _filter_lag_sums(system: System, predictor: _Predictor, data: LagSums) -> LagSums:
+    """The lag sums and ends of [x; u; e] from those of z. They obey the predictor's own recursion, along the lags."""
+    A, drive, x0 = predictor.gain.A, predictor.drive, predictor.x0
+    (lags, p), (m, n) = data.head.shape[1:], system.H.shape
+    head, tail = data.head.swapaxes(0, 1), data.tail.swapaxes(0, 1)
+
+    def signals_of(x: Array, z: Array) -> Array:
+        return jnp.concatenate([x, z[..., m:], mm(z, predictor.output.T) - mm(x, system.H.T)], axis=-1)
+
+    # Down the lags: the sums of z[k+d] x[k]', and in further rows each record's last states.
+    pushes = jnp.concatenate([mm(data.sums[1:], drive.T) + mm(head.mT, x0), mm(tail, drive.T)], axis=1)
+    states = recurrence(A, jnp.zeros_like(pushes[0]), pushes[::-1])[::-1]
+    zx, after_end = states[:, :p], states[0, p:]
+    last = signals_of(states[1:, p:], tail)
+    z_signals = signals_of(zx, data.sums)
+
+    cross = mm(drive, zx[0], A.T)
+    ends = x0.T @ x0 - after_end.T @ after_end
+    xx = symmetric(stein(A, ends + cross + cross.T + sandwich(drive, data.sums[0]), lags // 2))
+
+    # Up the lags: the sums of signals[k] x[k+d]', and in further rows each record's first states.
+    pushes = jnp.concatenate([mm(z_signals[:-1].mT, drive.T) - mm(last.mT, after_end), mm(head, drive.T)], axis=1)
+    states = recurrence(A, jnp.vstack([signals_of(xx, zx[0].T).T, x0]), pushes)
+    sums = signals_of(states[:, : n + p], z_signals.mT).mT
+    return LagSums(sums, signals_of(states[:-1, n + p :], head).swapaxes(0, 1), last.swapaxes(0, 1), data.samples)
+
+
+def _from_signals(system: System, predictor: _Predictor, signals: LagSums, rounding: Array) -> Expectation:
+    """The smoother's sums in closed form, given that the predictor forgets within the lags."""
+    gain, W, first, H = predictor.gain, predictor.W, predictor.first, system.H
+    (m, n), (records, lags, q), N = H.shape, signals.head.shape, signals.samples
+    A, pull, square = gain.A, mm(H.T, gain.weight), symmetric(signals.sums[0])
+    loglik = -(N * (m * jnp.log(2 * jnp.pi) + gain.logdet) + jnp.sum(gain.weight * square[-m:, -m:]) + first.cost) / 2
+
+    # Expected sums for [r; x; u; e], in which r and e count with minus their covariances.
+    r_signals = jnp.tensordot(mm(pull.T, predictor.powers), signals.sums[1:, -m:], ((0, 1), (0, 1)))
+    cross = mm(A.T, r_signals[:, -m:], pull.T)
+    ends = records * (W - first.W) if system.P0 is None else records * W - first.r.T @ first.r
+    rr = stein(A.T, cross + cross.T + sandwich(pull, square[-m:, -m:]) + ends, lags // 2) - N * W
+    expected = square.at[-m:, -m:].add(-N * innovation_covariance(system, gain.P))
+    sums = jnp.block([[rr, r_signals], [r_signals.T, expected]])
+    if system.P0 is not None or system.widening is not None:
+        response = jnp.vstack([-mm(W, A), jnp.eye(n), jnp.zeros((q - n - m, n)), -H])
+        sums += sandwich(response, stein(A, records * first.cov, lags // 2))
+
+    unit = jnp.eye(n + q)
+    moments = sandwich(_smoothed(system, gain, unit[:n], unit[n : 2 * n], unit[2 * n : -m], unit[-m:]), sums)
+    moments = moments.at[n + m : 2 * n + m, n + m : 2 * n + m].add(N * gain.P)
+    score, second_moment = _read_moments(system, moments, first.r.sum(0), first.slope)
+
+    half = predictor.powers[lags // 2]
+    memory = jnp.abs(jnp.sum(sandwich(half.T, W) * (square[:n, :n] / N + gain.P + first.cov)))
+    return Expectation(loglik, score, second_moment, gain, signals, first, memory + persistence(half), rounding)
+
+
+def _smoothed(system: System, gain: Gain, r: Array, x: Array, u: Array, e: Array) -> Array:
+    """Columns of g = [s; smoothed x; u] from columns of the adjoint, predicted state, input and innovation."""
+    s_output = mm(gain.weight, e) - mm(gain.K.mT, r)
+    previous = mm(system.F.T, r) + mm(system.H.T, s_output)
+    return jnp.concatenate([r, s_output, x + mm(gain.P, previous), u], axis=-2)
+
+
+def _state_columns(gain: Gain, inputs: int) -> Array:
+    """The slope of g in the adjoint."""
+    unit = jnp.broadcast_to(jnp.eye(gain.P.shape[-1]), gain.P.shape)
+    none = jnp.zeros((*gain.P.shape[:-2], inputs, gain.P.shape[-1]))
+    return jnp.concatenate([unit, -gain.K.mT, mm(gain.P, gain.A.mT), none], axis=-2)
+
+
+def _swept_moments(system: System, swept: Sweep, u: Array, inside: Array) -> Array:
+    """The expected sum of g g' over one record."""
+    gains, H = swept.gains, system.H
+    m, n = H.shape
+
+    def total(left: Array, right: Array) -> Array:
+        return jnp.tensordot(left, right, ((0, 2), (0, 2)))
+
+    means = _smoothed(system, gains, swept.r[..., None], swept.x[..., None], u[..., None], swept.e[..., None])
+    through_r = _state_columns(gains, u.shape[1])
+    moments = total(means, means) - total(mm(through_r, swept.W), through_r)
+    if system.widening is not None:
+        moved = jnp.where(inside[:, None, None], swept.response, 0.0)
+        adjoint = -mm(swept.W, gains.A, moved)
+        columns = _smoothed(system, gains, adjoint, moved, jnp.zeros((*u.shape, n)), -mm(H, moved))
+        moments += total(mm(columns, swept.first.cov), columns)
+
+    filter_gain = mm(gains.P, H.T, gains.weight)
+    weight, shared, filtered = (
+        jnp.tensordot(inside.astype(float), part, 1)
+        for part in (gains.weight, filter_gain, gains.P - mm(filter_gain, H, gains.P))
+    )
+    return moments.at[n : 2 * n + m, n : 2 * n + m].add(jnp.block([[-weight, -shared.T], [-shared, filtered]]))
+
+
+def _read_moments(system: System, moments: Array, d_x0: Array, d_P0: Array) -> tuple[System, Array]:
+    size, moments = len(system.noise), symmetric(moments)
+    d_first = (None if part is None else d_P0 for part in (system.P0, system.widening))
+    return System(moments[:size, size:], moments[:size, :size] / 2, d_x0, *d_first), moments[size:, size:]
+
+
+def _inside(data: Padded) -> Array:
+    return jnp.arange(data.z.shape[1]) < data.lengths[:, None]
+
+
+def _summarise(signals: Array, lengths: Array, lags: int) -> LagSums:
+    back = (lengths[:, None] - 1 - jnp.arange(lags))[..., None]
+    tail = jnp.where(back >= 0, jnp.take_along_axis(signals, jnp.maximum(back, 0), axis=1), 0.0)
+    return LagSums(lag_sums(signals, lags), signals[:, :lags], tail, lengths.sum().astype(float))

@@ -1,0 +1,79 @@
+"""The filter's steady state, by Newton's method (Hewer, 1971). Q and R may be singular, and F unstable."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from canonjax.arrays import Array
+from canonjax.kalman.system import Gain, System, innovation_covariance, predict
+from canonjax.linalg import mm, powers, sandwich, stein, symmetric
+
+# Newton's method squares the error, so this change leaves only rounding.
+_SETTLED = 1e-8
+
+
+def steady_gain(system: System, guess: Array | None = None, terms: int | None = None) -> Gain:
+    """The steady-state gain, differentiated implicitly. NaN where there is none.
+
+    A mode on the unit circle that gets no noise gives the limit, in which A keeps that mode. `guess` is a P whose
+    gain is stabilising, and `terms` a promise that A^terms is negligible; both save time.
+    """
+    if guess is None:
+        guess = _upper_bound(lax.stop_gradient(system))
+    return predict(system, _solve(system, lax.stop_gradient(guess), terms))[0]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _solve(system: System, guess: Array, terms: int | None) -> Array:
+    n = system.order
+    Q, S = system.noise[:n, :n], system.noise[:n, n:]
+
+    def newton(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, previous, P, stabilising, _ = state
+        gain, following = predict(system, P)
+        change = symmetric(stein(gain.A, following - P, terms))
+        scale = jnp.abs(jnp.diagonal(P + change)) + jnp.diagonal(Q) + jnp.abs(gain.K * S).sum(1)
+        size = jnp.max(jnp.abs(jnp.diagonal(change)) / (scale + 1e-30 * jnp.diagonal(guess) + 1e-300))
+        # Near the unit circle, or in a bad basis, rounding stops the progress: keep the last stabilising P.
+        lost = ~jnp.isfinite(size)
+        done = lost | (size < _SETTLED) | ((size > previous) & (size < 1e-5))
+        return count + 1, size, jnp.where(lost, stabilising, P + change), P, done
+
+    limit = 100 if terms is None else 20
+    first = (0, jnp.inf, guess, jnp.full_like(guess, jnp.nan), False)
+    _, _, P, _, done = lax.while_loop(lambda state: (state[0] < limit) & ~state[-1], newton, first)
+    return P if terms is None else jnp.where(done, P, jnp.nan)
+
+
+@_solve.defjvp
+def _solve_tangent(terms: int | None, primals: tuple[System, Array], tangents: tuple[System, Array]) -> tuple:
+    system, guess = primals
+    P = _solve(system, guess, terms)
+    (gain, _), (_, push) = jax.jvp(lambda varied: predict(varied, P), (system,), (tangents[0],))
+    # The shrinking keeps the slope finite at a mode on the unit circle, where it only multiplies zeros.
+    return P, stein(gain.A * (1 - 1e-15), push, terms)
+
+
+def _upper_bound(system: System) -> Array:
+    """P for a strictly larger, nonsingular noise, by structured doubling. Its gain is stabilising if any is."""
+    n = system.order
+    Q = system.noise[:n, :n]
+    reach = mm(system.H, powers(system.F, n))
+    outputs = jnp.diagonal(innovation_covariance(system, Q))
+    outputs = jnp.where(outputs > 0, outputs, (mm(reach, Q) * reach).sum((0, 2)))
+    outputs = jnp.where(outputs > 0, outputs, 1.0)
+    visibility = (reach**2 / outputs[:, None]).sum((0, 1))
+    more_Q = 2 * Q + jnp.diag(1e-3 / jnp.where(visibility > 0, visibility, 1.0))
+    # A diagonal matrix times its size exceeds any covariance with that diagonal.
+    more_R = 2 * len(outputs) * outputs
+
+    def double(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, A, G, X = state
+        solved = jnp.linalg.solve(jnp.eye(n) + mm(G, X), jnp.hstack([A, G]))
+        ahead, spread = solved[:, :n], solved[:, n:]
+        return count + 1, mm(A, ahead), symmetric(G + sandwich(A, spread)), symmetric(X + mm(A.T, X, ahead))
+
+    first = (0, system.F.T, mm(system.H.T / more_R, system.H), more_Q)
+    return lax.while_loop(lambda state: (state[0] < 50) & (jnp.abs(state[1]).max() > 1e-20), double, first)[-1]

@@ -1,0 +1,74 @@
+"""A model as the recursions see it, and one step of the Kalman filter's covariance."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from canonjax.arrays import Array, namespace
+from canonjax.linalg import invert_positive, mm, sandwich, symmetric
+from canonjax.model import Model
+
+
+class System(NamedTuple):
+    """[x[k+1]; y[k]] = theta [x[k]; u[k]] + noise. The first state has covariance P0 + widening."""
+
+    theta: Array  # [[F, B], [H, D]]
+    noise: Array  # [[Q, S], [S', R]]
+    x0: Array
+    P0: Array | None  # None: the steady state's P
+    widening: Array | None  # kept apart from P0, as it may be too large to filter accurately
+
+    @classmethod
+    def of(cls, model: Model) -> "System":
+        xp = namespace(model)
+        F, B, H, D, Q, S, R = (xp.asarray(getattr(model, name)) for name in "FBHDQSR")
+        return cls(xp.block([[F, B], [H, D]]), xp.block([[Q, S], [S.mT, R]]), model.x0, model.P0, model.P0_diffuse)
+
+    @property
+    def order(self) -> int:
+        return self.x0.shape[-1]
+
+    @property
+    def F(self) -> Array:
+        return self.theta[..., : self.order, : self.order]
+
+    @property
+    def H(self) -> Array:
+        return self.theta[..., self.order :, : self.order]
+
+    @property
+    def B(self) -> Array:
+        return self.theta[..., : self.order, self.order :]
+
+    @property
+    def D(self) -> Array:
+        return self.theta[..., self.order :, self.order :]
+
+
+class Gain(NamedTuple):
+    """The predictor at one sample: x[k+1] = F x[k] + B u[k] + K e[k], whose error has covariance P."""
+
+    P: Array
+    K: Array
+    A: Array  # F - K H
+    weight: Array  # the inverse of Sigma_e, with zeros for the outputs not seen
+    logdet: Array  # of Sigma_e, over the outputs seen
+
+
+def predict(system: System, P: Array, seen: Array | None = None) -> tuple[Gain, Array]:
+    """The gain for the error covariance P, and the next P. Only Sigma_e is inverted, so Q and R may be singular."""
+    n = system.order
+    joint = sandwich(system.theta[:, :n], P) + system.noise
+    if seen is None:
+        weight, logdet = invert_positive(joint[n:, n:])
+    else:
+        both = seen[:, None] & seen
+        weight, logdet = invert_positive(jnp.where(both, joint[n:, n:], jnp.eye(len(seen))))
+        weight = jnp.where(both, weight, 0.0)
+    K = mm(joint[:n, n:], weight)
+    return Gain(P, K, system.F - mm(K, system.H), weight, logdet), symmetric(joint[:n, :n] - mm(K, joint[n:, :n]))
+
+
+def innovation_covariance(system: System, P: Array) -> Array:
+    n = system.order
+    return symmetric(sandwich(system.H, P) + system.noise[n:, n:])
