@@ -44,10 +44,10 @@ class Records:
 def as_records(y: Any, u: Any = None, *, check: bool = True) -> Records:
     """Convert y and u. One `u` beside several records is shared by them. `check=False` lets bad values through."""
     require_float64()
-    if _is_frame(y) or _is_frame(u) or (_is_list_of_records(y) and any(map(_is_frame, y))):
+    if _holds_frame(y) or _holds_frame(u):
         from canonjax.frames import records_from_frames
 
-        records = records_from_frames(y, u)
+        records = records_from_frames(y, u, check=check)
     else:
         records = records_from_arrays(y, u)
     if check and not is_traced(records.y, records.u):
@@ -58,7 +58,7 @@ def as_records(y: Any, u: Any = None, *, check: bool = True) -> Records:
 
 
 def records_from_arrays(y: Any, u: Any) -> Records:
-    ys, several = _split("y", y)
+    ys, several = split_records("y", y)
     m = ys[0].shape[1]
     lengths = [len(record) for record in ys] if isinstance(ys, list) else [ys.shape[1]] * len(ys)
     if not m or not min(lengths):
@@ -66,10 +66,10 @@ def records_from_arrays(y: Any, u: Any) -> Records:
     if u is None:
         us = [np.zeros((N, 0)) for N in lengths] if isinstance(ys, list) else np.zeros((*ys.shape[:2], 0))
     else:
-        us, separate = _split("u", u)
+        us, separate = split_records("u", u)
         if not separate:
-            shared = us[0]
-            us = [shared] * len(ys) if isinstance(ys, list) else namespace(us).broadcast_to(us, (len(ys), *shared.shape))
+            shape = (len(ys), *us.shape[1:])
+            us = [us[0]] * len(ys) if isinstance(ys, list) else namespace(us).broadcast_to(us, shape)
         if len(us) != len(ys):
             raise ValueError(f"u holds {len(us)} records, expected {len(ys)} as in y")
         for i in range(len(ys) if isinstance(ys, list) or isinstance(us, list) else 1):
@@ -81,14 +81,14 @@ def records_from_arrays(y: Any, u: Any) -> Records:
 
 def bad_values(y: np.ndarray, u: np.ndarray, labels: Labels) -> str | None:
     """What is wrong with a record's numbers, in words. NaN in y is a missing value, not a fault."""
-    for name, values, channels, is_bad in (
-        ("y", y, labels.outputs, np.isinf),
-        ("u", u, labels.inputs, lambda a: ~np.isfinite(a)),
+    for name, values, channels, bad, rule in (
+        ("y", y, labels.outputs, np.isinf(y), "a finite number, or NaN for a missing value"),
+        ("u", u, labels.inputs, ~np.isfinite(u), "a finite number: inputs cannot be missing"),
     ):
-        if (bad := is_bad(values)).any():
+        if bad.any():
             row, column = np.argwhere(bad)[0]
-            rule = "a finite number, or NaN for a missing value" if name == "y" else "a number: inputs cannot be missing"
-            return f"{name} is {values[row, column]} in row {row} (from 0) of channel {channels[column]}, expected {rule}"
+            place = f"row {row} (from 0) of channel {channels[column]}"
+            return f"{name} is {values[row, column]} in {place}, expected {rule}"
     return None
 
 
@@ -103,12 +103,16 @@ def driving_inputs(u: Array, u_offset: Array, delay: Any) -> Array:
     return xp.stack([xp.pad(u[..., j], [*padding, (min(lag, N), 0)])[..., :N] for j, lag in enumerate(delay)], axis=-1)
 
 
-def _is_frame(value: Any) -> bool:
+def is_frame(value: Any) -> bool:
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
-def _is_list_of_records(value: Any) -> bool:
+def _holds_frame(value: Any) -> bool:
+    return any(map(is_frame, value)) if is_list_of_records(value) else is_frame(value)
+
+
+def is_list_of_records(value: Any) -> bool:
     """Arrays or frames in a list are records. Nested lists of numbers are one record, unless three deep."""
     if not isinstance(value, list | tuple) or not value:
         return False
@@ -116,9 +120,9 @@ def _is_list_of_records(value: Any) -> bool:
     return getattr(first, "ndim", 0) > 0 or (isinstance(first, list | tuple) and bool(first) and np.ndim(first[0]) > 0)
 
 
-def _split(name: str, value: Any) -> tuple[Any, bool]:
+def split_records(name: str, value: Any) -> tuple[Any, bool]:
     """The records of one argument, each 2-D, and whether they came as a collection."""
-    if _is_list_of_records(value):
+    if is_list_of_records(value):
         records = [as_float(f"{name}[{i}]", record) for i, record in enumerate(value)]
         records = [record[:, None] if record.ndim == 1 else record for record in records]
         for i, record in enumerate(records):
@@ -127,5 +131,6 @@ def _split(name: str, value: Any) -> tuple[Any, bool]:
         return records, True
     array = as_float(name, value)
     if not 1 <= array.ndim <= 3 or not len(array):
-        raise ValueError(f"{name} has shape {array.shape}, expected (samples, channels) or (records, samples, channels)")
+        expected = "(samples, channels) or (records, samples, channels)"
+        raise ValueError(f"{name} has shape {array.shape}, expected {expected}")
     return (array, True) if array.ndim == 3 else (array.reshape(1, len(array), array[0].size), False)

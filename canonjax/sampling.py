@@ -1,0 +1,237 @@
+"""The regular grid behind a pandas index: its step, and where each stamp falls on it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+JITTER = 0.25  # how far an interval may be from a whole number of steps, in steps
+_DRIFT = 0.005  # how far a clock may wander from its mean rate, as a share of the record
+_FREE_ROWS, _MOST_GROWTH = 100_000, 20
+_DAY = 86_400
+
+# Names a row, given its position: a file's rows are numbered otherwise than a frame's.
+Locate = Callable[[int], str]
+
+
+def row_from_zero(position: int) -> str:
+    return f"row {position} (from 0)"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Equally spaced stamps that hold an index."""
+
+    rows: np.ndarray  # where each given stamp falls
+    stamps: Callable[[int], pd.Index]  # the grid's first so many stamps
+    dt: float | None  # in seconds for dates and durations; None for calendar steps and plain counting
+
+    def __len__(self) -> int:
+        return int(self.rows[-1]) + 1
+
+    @property
+    def index(self) -> pd.Index:
+        return self.stamps(len(self))
+
+
+def as_times(index: pd.Index) -> pd.Index | None:
+    """The index as dates, durations, periods or NumPy numbers; None where it holds plain labels."""
+    if isinstance(index, pd.MultiIndex):
+        raise ValueError(
+            f"the index has {index.nlevels} levels, expected one of times: pass several experiments as a list of "
+            "frames, or use reset_index(drop=True) to take the rows as they are"
+        )
+    if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex | pd.PeriodIndex | pd.RangeIndex):
+        return index
+    if index.inferred_type in ("integer", "floating", "mixed-integer-float", "integer-na"):
+        return index.astype("int64" if index.inferred_type == "integer" and not index.hasnans else float)
+    if index.inferred_type == "string" and not index.str.match(r"\d{4}-\d\d").all():
+        return None
+    if index.inferred_type in ("date", "datetime", "string"):
+        first = pd.Timestamp(index.dropna()[0])
+        return pd.to_datetime(index, format="ISO8601", utc=first.tz is not None)
+    return None
+
+
+def regular_grid(index: pd.Index, locate: Locate = row_from_zero) -> Grid:
+    """Skipped stamps and small jitter are accepted. Plain labels count as consecutive samples."""
+    times = as_times(index)
+    if times is None:
+        return Grid(np.arange(len(index)), pd.RangeIndex, None)
+    _check_order(times, locate)
+
+    def describe(position: int) -> str:
+        return f"{locate(position)} at {times[position]}"
+
+    if isinstance(times, pd.DatetimeIndex):
+        grid = _date_grid(times, describe)
+    elif isinstance(times, pd.PeriodIndex):
+        grid = _period_grid(times, describe)
+    elif isinstance(times, pd.TimedeltaIndex):
+        grid = _clock_grid(times, describe)
+    else:
+        grid = _number_grid(times, describe)
+    widest = int(np.diff(grid.rows, prepend=0).argmax())
+    check_growth(len(grid), len(times), f"the widest gap ends in {describe(widest)}. Correct it, or split the record")
+    return replace(grid, stamps=lambda count: grid.stamps(count).rename(index.name))
+
+
+def check_growth(rows: float, samples: int, advice: str) -> None:
+    if rows > max(_FREE_ROWS, _MOST_GROWTH * samples):
+        raise ValueError(
+            f"a regular grid would have {rows:,.0f} rows for {samples:,} samples, "
+            f"more than the limit of {_MOST_GROWTH} times as many: {advice}"
+        )
+
+
+def check_stamped(times: pd.Index, locate: Locate) -> None:
+    unknown = ~np.isfinite(times) if times.dtype.kind == "f" else times.isna()
+    if unknown.any():
+        raise ValueError(f"the time is missing in {locate(int(unknown.argmax()))}, expected one for every sample")
+
+
+def _check_order(times: pd.Index, locate: Locate) -> None:
+    check_stamped(times, locate)
+    if (stalled := times[1:] <= times[:-1]).any():
+        at = int(stalled.argmax()) + 1
+        if times[at] == times[at - 1]:
+            raise ValueError(
+                f"the time {times[at]} is duplicated in {locate(at)}: remove one of the rows, or average them by "
+                "resampling (--resample STEP)"
+            )
+        raise ValueError(
+            f"the time goes back from {times[at - 1]} to {times[at]} in {locate(at)}: sort the rows by time, or give "
+            "separate experiments as separate records"
+        )
+
+
+def _count_steps(ticks: np.ndarray, describe: Locate) -> np.ndarray:
+    """Each tick's number of steps from the first. The step is the usual interval, or a common shorter one."""
+    intervals, faults = np.diff(ticks), []
+    if not len(intervals):
+        return np.zeros(1, dtype=int)
+    for guess in np.quantile(intervals, [0.5, 0.2], method="lower"):
+        step = intervals[np.abs(intervals / guess - 1) < 0.45].mean()
+        counts = np.maximum(np.rint(intervals / step), 1)
+        rows = np.concatenate([[0], counts.cumsum()])
+        step = ticks[-1] / rows[-1]
+        misfit = np.abs(intervals / step - counts)
+        drift = np.abs(ticks / step - rows)[1:]
+        if misfit.max() > JITTER:
+            faults.append(int(np.argmax(misfit > max(JITTER, misfit.max() / 2))))
+        elif drift.max() > JITTER + _DRIFT * len(ticks):
+            faults.append(int(drift.argmax()))
+        else:
+            return np.minimum(rows, 2.0**62).astype(int)
+    raise ValueError(
+        f"the sampling is irregular: {describe(faults[0] + 1)} does not keep the record's step. "
+        "Resample it first (--resample STEP, or canonjax.frames.resample)"
+    )
+
+
+def _fit_line(ticks: np.ndarray, rows: np.ndarray, unit: float = 1.0) -> tuple[float, float]:
+    """The grid's start and step. The step is the roundest number of units that the jitter allows."""
+    if len(ticks) == 1:
+        return 0.0, unit
+    centred = rows - rows.mean()
+    step = (centred * ticks).sum() / (centred * centred).sum()
+    slack = np.ptp(ticks - step * rows) / 2 / rows[-1] + 1e-12 * step
+    rounded = (float(f"{step / unit:.{digits}e}") * unit for digits in range(17))
+    step = next(candidate for candidate in rounded if abs(candidate - step) <= slack)
+    return float(np.median(ticks - step * rows)), step
+
+
+def _number_grid(times: pd.Index, describe: Locate) -> Grid:
+    values = times.to_numpy()
+    ticks = (values - values[0]).astype(float)
+    rows = _count_steps(ticks, describe)
+    shift, step = _fit_line(ticks, rows)
+    dt = step if len(times) > 1 else None
+    if values.dtype.kind == "i" and step % 1 == 0:
+        first, stride = int(values[0]) + round(shift), int(step)
+        counting = stride == 1 and times.name is None
+        return Grid(rows, lambda count: pd.RangeIndex(first, first + count * stride, stride), None if counting else dt)
+
+    def stamps(count: int) -> pd.Index:
+        # Rounding far below the step gives 0.3 rather than 0.30000000000000004.
+        line = np.round(values[0] + shift + step * np.arange(count), 9 - int(np.floor(np.log10(step))))
+        given = (rows < count) & (np.abs(ticks - shift - step * rows) < 1e-6 * step)
+        line[rows[given]] = values[given]
+        return pd.Index(line)
+
+    return Grid(rows, stamps, dt)
+
+
+def _clock_grid(times: pd.Index, describe: Locate) -> Grid:
+    """Dates or durations whose step is a fixed number of seconds."""
+    ticks = ((times - times[0]) / pd.Timedelta(seconds=1)).to_numpy()
+    rows = _count_steps(ticks, describe)
+    rough = ticks[-1] / max(rows[-1], 1)
+    shift, step = _fit_line(ticks, rows, next((unit for unit in (_DAY, 3600, 60) if rough > 0.9 * unit), 1))
+    first, interval = times[0] + _duration(shift), _duration(step)
+    make = pd.date_range if isinstance(times, pd.DatetimeIndex) else pd.timedelta_range
+    return Grid(rows, lambda count: make(first, periods=count, freq=interval), step if len(times) > 1 else None)
+
+
+def _duration(seconds: float) -> pd.Timedelta:
+    # Nanoseconds span only 292 years, so use them only where they are needed.
+    nanoseconds = round(seconds * 1e9)
+    return (
+        pd.Timedelta(nanoseconds, "ns")
+        if nanoseconds % 1000
+        else pd.Timedelta(np.timedelta64(nanoseconds // 1000, "us"))
+    )
+
+
+def _period_grid(times: pd.PeriodIndex, describe: Locate) -> Grid:
+    ordinals = _number_grid(pd.Index(times.astype("int64").to_numpy()), describe)
+    stride = int(np.diff(ordinals.stamps(2))[0])
+    seconds = _seconds(times.freq.base)
+    return Grid(
+        ordinals.rows,
+        lambda count: pd.PeriodIndex.from_ordinals(np.rint(ordinals.stamps(count)).astype("int64"), freq=times.freq),
+        seconds and seconds * stride,
+    )
+
+
+def _date_grid(times: pd.DatetimeIndex, describe: Locate) -> Grid:
+    step, rows = times.freq, np.arange(len(times))
+    if step is None and (calendar := _calendar(times.tz_localize(None))):
+        make_step, ordinals = calendar
+        rows = _count_steps((ordinals - ordinals[0]).astype(float), describe)
+        stride = (ordinals[-1] - ordinals[0]) // rows[-1]
+        step = make_step(int(stride)) if np.array_equal(ordinals - ordinals[0], stride * rows) else None
+    if step is None and (inferred := pd.DatetimeIndex(times, freq="infer").freq):
+        whole = pd.date_range(times[0], periods=len(times), freq=inferred)
+        step, rows = whole.freq if (whole == times).all() else None, np.arange(len(times))
+    if step is None:
+        return _clock_grid(times, describe)
+    return Grid(rows, lambda count: pd.date_range(times[0], periods=count, freq=step), _seconds(step))
+
+
+def _calendar(wall: pd.DatetimeIndex) -> tuple[Callable[[int], Any], np.ndarray] | None:
+    """For stamps at one time of day: their calendar unit (months, business days or days), and their count in it."""
+    days = wall.to_numpy().astype("datetime64[D]")
+    if len(wall) < 2 or days[0] == days[1] or np.ptp(wall.to_numpy() - days):
+        return None
+    months = days.astype("datetime64[M]").astype(int)
+    if np.diff(months).all():
+        for unit in (pd.offsets.MonthBegin, pd.offsets.MonthEnd, pd.offsets.BMonthBegin, pd.offsets.BMonthEnd):
+            if all(map(unit().is_on_offset, wall)):
+                return unit, months
+        if not np.ptp(wall.day.to_numpy()):
+            return lambda count: pd.DateOffset(months=count), months
+    if np.is_busday(days).all():
+        working = np.busday_count(days[0], days)
+        if np.median(np.diff(working)) == 1 and working[-1] < (days[-1] - days[0]).astype(int):
+            return pd.offsets.BDay, working
+    return pd.offsets.Day, days.astype(int)
+
+
+def _seconds(step: Any) -> float | None:
+    """A step's length, where it has one. A day counts as 24 hours, also across a change of the clocks."""
+    if isinstance(step, pd.offsets.Day | pd.offsets.Week):
+        return float(step.n * _DAY * (7 if isinstance(step, pd.offsets.Week) else 1))
+    return step.nanos / 1e9 if isinstance(step, pd.offsets.Tick) else None
