@@ -89,7 +89,8 @@ def _to_canonical(model: Model, form: Form) -> tuple[Model, np.ndarray]:
     distortion = _distortion(model, result, T)
     if distortion <= SAME:
         return result, T
-    if form.kind != "ljung" and distortion > 1e3 * _distortion(model, moved, T):
+    not_set_a = form.kind == "type2" and observability_indices(model) != form.indices
+    if not_set_a or (form.kind != "ljung" and distortion > 1e3 * _distortion(model, moved, T)):
         raise _refusal(model, form, "entries that the form fixes have other values in that basis")
     raise _refusal(
         model, form, f"it is ill-conditioned (condition {condition:.1e}; responses would change by {distortion:.1e})"

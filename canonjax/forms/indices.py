@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from canonjax.arrays import Array
+from canonjax.arrays import Array, as_count, as_float
 from canonjax.forms.listing import count_structures, structures
 from canonjax.systems.scales import deviations, nonzero
 from canonjax.systems.structure import row_powers
@@ -26,9 +26,15 @@ def ranked_indices(
     `state_cov`, it depends on neither the basis nor the channels' units. Given the outputs' variances too, an output
     that is mostly noise counts for less. Where there are too many structures to try all, the best is a local one.
     """
+    F, H, count = as_float("F", F), np.atleast_2d(as_float("H", H)), as_count("count", count)
+    outputs, order = H.shape[-2:]
+    given = {"F": (F, (order, order)), "H": (H, (outputs, order))}
+    given |= {"state_cov": (state_cov, (order, order)), "output_var": (output_var, (outputs,))}
+    for name, (array, shape) in given.items():
+        if array is not None and np.shape(array) != shape:
+            raise ValueError(f"{name} has shape {np.shape(array)}, expected {shape} for an H of shape {H.shape}")
     with np.errstate(all="ignore"):
-        powers = _standardised_powers(np.asarray(F, dtype=float), np.asarray(H, dtype=float), state_cov, output_var)
-        _, outputs, order = powers.shape
+        powers = _standardised_powers(F, H, state_cov, output_var)
         if count_structures(order, outputs) <= _FEW_ENOUGH_TO_TRY_ALL:
             conditions = {lengths: _condition(powers, lengths) for lengths in structures(order, outputs)}
         else:
@@ -85,7 +91,8 @@ def _descend(powers: np.ndarray, lengths: tuple[int, ...]) -> dict[tuple[int, ..
     step = np.eye(len(lengths), dtype=int)
     for _ in range(sum(lengths)):
         moves = (lengths - step[np.flatnonzero(lengths), None] + step).reshape(-1, len(lengths))
-        conditions |= {move: _condition(powers, move) for move in map(tuple, moves.tolist()) if move not in conditions}
+        untried = {tuple(map(int, move)) for move in moves} - conditions.keys()
+        conditions |= {move: _condition(powers, move) for move in untried}
         best = _ranked(conditions)[0]
         if best == lengths:
             break

@@ -84,7 +84,8 @@ def parameter_set(model: Model, kind: str = "A", *, tol: float = RANK_TOLERANCE)
 
 def _places(kind: str, indices: tuple[int, ...]) -> dict[Key, tuple[str, int, int]]:
     """Each coefficient's matrix, row and column in Type I (set A) or Type III (set B)."""
-    firsts, places = np.cumsum((0, *indices)).tolist(), {}
+    firsts = np.cumsum((0, *indices)).tolist()
+    places: dict[Key, tuple[str, int, int]] = {}
     for i, own in enumerate(indices):
         name, row = ("F", firsts[i] + own - 1) if own else ("H", i)
         for j, other in enumerate(indices):

@@ -1,8 +1,8 @@
 """The structure and the responses of a model."""
 
 from canonjax.systems.compare import same_system
-from canonjax.systems.reduction import minimal
 from canonjax.systems.noise import innovations_form, uncorrelated_form
+from canonjax.systems.reduction import minimal
 from canonjax.systems.response import frequency_response, impulse_response, poles, spectrum
 from canonjax.systems.similarity import transform
 from canonjax.systems.structure import (

@@ -14,7 +14,7 @@ def most_definite(base: np.ndarray, directions: np.ndarray) -> np.ndarray:
         return np.zeros(0)
     # The last unknown is a floor under the eigenvalues, which is raised against the barrier log det.
     terms = np.concatenate([directions, -np.eye(size)[None]])
-    extent = max(1.0, np.linalg.norm(base, 2))
+    extent = max(1.0, float(np.linalg.norm(base, 2)))
     point = np.append(np.zeros(len(directions)), -2 * extent)
     for weight in np.geomspace(1 / extent, 1e13, 16):
         point = _centre(base, terms, point, weight)

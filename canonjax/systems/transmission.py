@@ -35,7 +35,7 @@ def _with_independent_rows(system: System, tol: float) -> System:
         H, D, indirect = mix.T[:direct] @ H, mix.T[:direct] @ D, mix.T[direct:] @ H
         _, sizes, axes = np.linalg.svd(indirect)
         # Outputs held at zero hold these states at zero, whose updates then become the outputs.
-        held, rest = np.split(axes, [np.sum(sizes > tol)])
+        held, rest = np.split(axes, [int(np.sum(sizes > tol))])
         if not len(held):
             return F, B, H, D
         F, B, H, D = rest @ F @ rest.T, rest @ B, np.vstack([held @ F, H]) @ rest.T, np.vstack([held @ B, D])
