@@ -1,0 +1,140 @@
+"""The columns of a table that tell the time or count its rows."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from canonjax.sampling import regular_grid
+
+# A column with a sure name is a clock whatever it holds. One with a likely name must also rise: T may be a temperature.
+_SURE = re.compile(r"(time|date|datetime|date.time|time.?stamp|zeit|datum)([ _/](n?s|[mu]s|sec|seconds|min|h|utc))?")
+_LIKELY = re.compile(
+    r"(t|k|n|i|#|nr|no|id|idx|index|row|obs|step|sample|scan|record|tick|period|epoch|year|yr|month|week|day|hour|"
+    r"minute|second|sec|ms|millis|elapsed|tout|unnamed: 0)s?\.?([ _/]?([mun]?s|sec|min|h|no|nr|num|number|id))?|"
+    r".*(time|date|zeit|tiempo).*|temps|.*\.t"
+)
+_CALENDAR = ("year", "quarter", "month", "day", "hour", "minute", "second")
+_UNNAMED = re.compile(r"column \d+")
+
+
+def bare_name(name: str) -> str:
+    """A column's name in lower case, less its unit in brackets."""
+    return re.sub(r"\s*[\[(].*[\])]$", "", name).casefold()
+
+
+def find_clock(table: pd.DataFrame, columns: list[int], guess: bool) -> tuple[list[int], list[int]]:
+    """Among `columns`: those that together give the time, and all that look like a time or a count.
+
+    With `guess`, the rest will be fitted, so a first column that may or may not be the time is an error.
+    """
+    columns = [j for j in columns if table.iloc[:, j].notna().any()]
+    dates, durations, numbers = ([j for j in columns if _kind(table.iloc[:, j]) in kind] for kind in ("M", "m", "iuf"))
+    names = {j: bare_name(table.columns[j]) for j in numbers}
+    parts = [j for j in numbers if names[j] in _CALENDAR]
+    named = [
+        j for j in numbers if _SURE.fullmatch(names[j]) or (_LIKELY.fullmatch(names[j]) and _ticks(table.iloc[:, j]))
+    ]
+    counters = [j for j in numbers if _is_counter(table.iloc[:, j], first=j == 0)]
+    if dates:
+        clock = dates[:1] + (durations[:1] if _whole_days(table.iloc[:, dates[0]]) else [])
+    elif len(parts) > 1 and "year" in map(names.get, parts) and {"month", "quarter"} & set(map(names.get, parts)):
+        clock = parts
+    else:
+        # A time says more than a count of rows does.
+        by_worth = sorted(
+            named + counters, key=lambda j: (not _SURE.fullmatch(names[j]), _counts_rows(table.iloc[:, j]))
+        )
+        clock = (durations + by_worth)[:1]
+    if not clock and 0 in numbers and _UNNAMED.fullmatch(names[0]) and len(table.columns) > 1:
+        clock = _unnamed_clock(table.iloc[:, 0].dropna(), guess)
+    return clock, dates + durations + named + counters + (parts if clock else [])
+
+
+def read_clock(table: pd.DataFrame, columns: list[int]) -> pd.Index:
+    """One column, a date with a time of day, or a year with its parts, as an index."""
+    parts = [table.iloc[:, j] for j in columns]
+    name, kinds = str(parts[0].name), "".join(map(_kind, parts))
+    if sorted(kinds) == ["M", "m"]:
+        return pd.Index(parts[0] + parts[1], name=name)
+    if len(parts) > 1 and all(bare_name(str(part.name)) in _CALENDAR for part in parts):
+        fields = {bare_name(str(part.name)): part for part in parts}
+        quarter = fields.pop("quarter", 1)
+        return pd.Index(
+            pd.to_datetime(pd.DataFrame({"month": 3 * quarter - 2, "day": 1} | fields), errors="coerce"), name="date"
+        )
+    if len(parts) > 1 or kinds not in "Mmiuf":
+        found = ", ".join(f"{part.name} (such as {part.iloc[0]!r})" for part in parts)
+        raise ValueError(f"time: expected a column of dates or numbers, or a date and a time of day; found {found}")
+    return pd.Index(_past_midnight(parts[0]) if kinds == "m" else _decoded(parts[0]), name=name)
+
+
+def _kind(column: pd.Series) -> str:
+    return "M" if isinstance(column.dtype, pd.PeriodDtype) else column.dtype.kind
+
+
+def _whole_days(dates: pd.Series) -> bool:
+    return dates.dtype.kind == "M" and bool((dates.dropna() == dates.dropna().dt.normalize()).all())
+
+
+def _steps(column: pd.Series) -> np.ndarray:
+    return np.diff(column.dropna().to_numpy(dtype=float))
+
+
+def _ticks(column: pd.Series) -> bool:
+    """Rising nearly always, and not by steps that change smoothly as those of a heating curve do."""
+    steps = _steps(column)
+    if not len(steps) or np.mean(steps > 0) < 0.9:
+        return False
+    return column.name not in ("T", "I", "N", "K") or _is_counter(column, first=True)
+
+
+def _counts_rows(column: pd.Series) -> bool:
+    steps = _steps(column)
+    return len(steps) > 1 and bool(np.mean(steps == 1) >= 0.8) and not (column.dropna() % 1).any()
+
+
+def _is_counter(column: pd.Series, first: bool) -> bool:
+    """Row numbers anywhere, or equal steps in the first column."""
+    steps = _steps(column)
+    if not first or len(steps) < 2:
+        return _counts_rows(column)
+    usual = np.median(steps)
+    return bool(usual > 0 and np.mean(np.abs(steps - usual) <= 1e-4 * usual) >= 0.8)
+
+
+def _unnamed_clock(column: pd.Series, guess: bool) -> list[int]:
+    steps = _steps(column)
+    if len(steps) < 10 or (steps <= 0).any():
+        return []
+    try:
+        regular_grid(pd.Index(column))
+    except ValueError:
+        if not guess:
+            return []
+        raise ValueError(
+            "column 1 always rises, but by irregular steps. If it is the time, use --time 1 --resample STEP; "
+            "if it is a signal, name it in --outputs"
+        ) from None
+    return [0]
+
+
+def _past_midnight(clock: pd.Series) -> pd.Series:
+    day = pd.Timedelta(days=1)
+    return clock + day * (clock.diff() < -day / 2).cumsum() if clock.max() < day else clock
+
+
+def _decoded(column: pd.Series) -> pd.Series:
+    """Dates kept as numbers: 20240131, 202401, or a spreadsheet's count of days."""
+    if column.dtype.kind not in "iuf" or column.isna().any():
+        return column
+    whole, name = not (column % 1).any(), bare_name(str(column.name))
+    dated = bool(re.search("date|datum|day|month|period", name))
+    for spelling, low, high, likely in (("%Y%m%d", 18e6, 22e6, True), ("%Y%m", 18e4, 22e4, dated)):
+        if whole and likely and column.between(low, high).all():
+            dates = pd.to_datetime(column.astype(int).astype(str), format=spelling, errors="coerce")
+            if dates.notna().all():
+                return dates
+    if dated and column.between(10_000, 80_000).all():
+        return pd.to_datetime(column, unit="D", origin="1899-12-30").dt.round("ms")
+    return column.astype(int) if whole and column.abs().max() < 2**53 else column

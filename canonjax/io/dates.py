@@ -1,0 +1,104 @@
+"""Dates and times as people write them."""
+
+import re
+import warnings
+
+import numpy as np
+import pandas as pd
+from pandas.tseries.api import guess_datetime_format
+
+from canonjax.sampling import Locate, regular_grid
+
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_CLOCK = r"\d{1,4}:\d\d(:\d\d)?([.,]\d+)?(\s?[ap]m)?"
+_ZONE = r"\s?(z|utc|gmt|[-+]\d\d:?(\d\d)?)"
+_DAY_AND_MONTH = r"^(\d\d?)[-./](\d\d?)[-./](\d{4}|\d\d)(?!\d),?"
+_DATES = (
+    r"\d{4}[-./]\d\d?[-./]\d\d?", r"\d\d?[-./]\d\d?[-./](\d{4}|\d\d)", rf"\d\d?\.?[-/ ]?{_MONTH}[-/ ]?(\d{{4}}|\d\d)",
+    rf"{_MONTH}[- ](\d\d?,?[- ])?(\d{{4}}|\d\d)", r"\d{4}[-/m]\d\d?", r"\d\d?/\d{4}", r"\d{4}[- ]?q[1-4]",
+)  # fmt: skip
+_DURATION = rf"(\d+ days?,? )?{_CLOCK}"
+DATE_OR_TIME = re.compile(rf"([a-z]{{3,9}},? )?({'|'.join(_DATES)})((t|,?\s+){_CLOCK}({_ZONE})?)?|{_DURATION}", re.I)
+
+
+def parse_times(cells: pd.Series, dayfirst: bool | None, locate: Locate) -> pd.Series:
+    """A column of text, free of missing values, as dates or durations. `locate` takes the series' labels."""
+    first = next(filter(DATE_OR_TIME.fullmatch, cells))
+    if re.fullmatch(_DURATION, first, re.I):
+        times = _durations(cells)
+    elif re.match(_DAY_AND_MONTH, first):
+        times = _day_and_month(cells, dayfirst, locate)
+    else:
+        times = _dates(cells, first)
+    if times.isna().any():
+        row = times.isna().idxmax()
+        raise ValueError(f"{locate(row)}: found {cells[row][:40]!r}, expected a valid date or time like the others")
+    return times
+
+
+def _durations(cells: pd.Series) -> pd.Series:
+    if cells.iloc[0].lower().endswith("m"):
+        clock = pd.to_datetime(cells, format="mixed", errors="coerce")
+        return clock - clock.dt.normalize()
+    cells = cells.str.replace(r"(?<=\d),(?=\d)", ".", regex=True)
+    # 12:30 is hours and minutes, but 12:30.5 is minutes and seconds.
+    short = "00:" + cells if cells.str.contains(".", regex=False).any() else cells + ":00"
+    return pd.to_timedelta(cells.mask(cells.str.count(":") == 1, short), errors="coerce")
+
+
+def _dates(cells: pd.Series, example: str) -> pd.Series:
+    """Dates that can be read in one way only. Offsets from UTC are applied."""
+    zoned = bool(re.search(rf"{_CLOCK}{_ZONE}$", example, re.I))
+    if re.fullmatch(rf"{_MONTH}[- ]\d\d", example, re.I):
+        return pd.to_datetime(cells.str.replace(" ", "-"), format="%b-%y", errors="coerce")
+    if re.fullmatch(r"\d{4}[- ]?[mq]\d\d?", example, re.I):
+        cells = cells.str.replace("[- ]?[Qq]([1-4])$", lambda quarter: f"-{3 * int(quarter[1]) - 2:02}", regex=True)
+        cells = cells.str.replace("[Mm]", "-", regex=True)
+    times = pd.to_datetime(cells, format="ISO8601", errors="coerce", utc=True)
+    with warnings.catch_warnings(action="ignore"):
+        guessed = guess_datetime_format(example) or "ISO8601"
+    for spelling in (guessed, "mixed"):
+        left = cells[times.isna()]
+        if spelling == "mixed":  # this reader takes nearly anything for a date, and swaps days and months freely
+            left = left[[bool(DATE_OR_TIME.fullmatch(c)) and not re.match(_DAY_AND_MONTH, c) for c in left]]
+        if len(left):
+            times = pd.to_datetime(left, format=spelling, errors="coerce", utc=True).combine_first(times)
+    return times if zoned else times.dt.tz_localize(None)
+
+
+def _day_and_month(cells: pd.Series, dayfirst: bool | None, locate: Locate) -> pd.Series:
+    """Dates like 01/02/2024. Impossible dates, or else the sampling, may tell which number is the day."""
+    halves = [cell.partition(" ") for cell in cells]
+    days = {day: re.match(_DAY_AND_MONTH, day) for day, _, _ in halves}
+    if dayfirst is None and all("." in day for day in days):
+        dayfirst = True
+    orders = [True, False] if dayfirst is None else [dayfirst]
+    spelled = [{day: _iso(match, order) if match else day for day, match in days.items()} for order in orders]
+    faults = [list(iso.values()).count("?") for iso in spelled]
+    readings = []
+    for iso in (iso for iso, count in zip(spelled, faults, strict=True) if count == min(faults)):
+        text = pd.Series([iso[day] + space + clock for day, space, clock in halves], cells.index, dtype=object)
+        readings.append(_dates(text, text.iloc[0]))
+    if len(readings) == 1 or readings[0].isna().any() or readings[0].equals(readings[1]):
+        return readings[0]
+    sizes = [_grid_size(reading) for reading in readings]
+    if sizes[0] == sizes[1]:
+        row = (readings[0] != readings[1]).idxmax()
+        raise ValueError(
+            f"{locate(row)}: {cells[row]!r} may have the day or the month first. Say which with --day-first or "
+            "--month-first (dayfirst= in Python), or write the dates as YYYY-MM-DD"
+        )
+    return readings[int(np.argmin(sizes))]
+
+
+def _iso(match: re.Match[str], dayfirst: bool) -> str:
+    day, month = (int(match[1]), int(match[2]))[:: 1 if dayfirst else -1]
+    year = int(match[3]) + (0 if len(match[3]) == 4 else 2000 if int(match[3]) < 69 else 1900)
+    return f"{year}-{month:02}-{day:02}{match.string[match.end() :]}" if month <= 12 else "?"
+
+
+def _grid_size(times: pd.Series) -> float:
+    try:
+        return len(regular_grid(pd.DatetimeIndex(times).unique()))
+    except ValueError:
+        return np.inf
