@@ -42,7 +42,7 @@ def sippy(y, u, order, method):
 
 
 def measure(call):
-    """The best time of up to five warm calls, and the peak of NumPy's allocations in MB."""
+    """The best time of up to five calls, and the peak of NumPy's allocations in MB."""
     tracemalloc.start()
     call()
     peak = tracemalloc.get_traced_memory()[1] / 1e6
@@ -56,13 +56,16 @@ def measure(call):
 
 
 def speed(lengths, methods):
-    print("| N | Method | canonjax ms | SIPPY ms | Faster | canonjax MB | SIPPY MB |\n" + "|---" * 7 + "|")
+    y, u, order = simulated(500)
+    cj.subspace(y, order, u=u), sippy(y, u, order, "cca")  # imports are not counted
+    print("| N | Method | ms | ms, horizon=20 | SIPPY ms | Faster | MB | SIPPY MB |\n" + "|---" * 8 + "|")
     for N in lengths:
         y, u, order = simulated(N)
         for method in methods:
             ours, our_peak = measure(partial(cj.subspace, y, order, u=u, method=method))
+            fixed = measure(partial(cj.subspace, y, order, u=u, method=method, horizon=20))[0]  # SIPPY's horizon
             theirs, their_peak = measure(partial(sippy, y, u, order, method))
-            times = f"{1e3 * ours:.0f} | {1e3 * theirs:.0f} | {theirs / ours:.1f}x"
+            times = f"{1e3 * ours:.0f} | {1e3 * fixed:.0f} | {1e3 * theirs:.0f} | {theirs / ours:.1f}x"
             print(f"| {N:,} | {method} | {times} | {our_peak:.1f} | {their_peak:.0f} |", flush=True)
 
 

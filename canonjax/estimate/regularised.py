@@ -14,13 +14,15 @@ def finite_or_identity(matrix: np.ndarray) -> np.ndarray:
 def cholesky(matrix: np.ndarray, ridge: float = RIDGE) -> np.ndarray:
     """The lower factor, with the least ridge that each matrix of the batch needs."""
     variances = np.abs(np.diagonal(matrix, axis1=-2, axis2=-1))
-    floor = np.where(variances > 1e-100, variances, 1.0)[..., None] * np.eye(matrix.shape[-1])
+    floor, ridged = np.where(variances > 1e-100, variances, 1.0), matrix.copy()
+    diagonal = np.arange(matrix.shape[-1])
+    ridged[..., diagonal, diagonal] += ridge * floor
     try:
-        return np.linalg.cholesky(matrix + ridge * floor)
+        return np.linalg.cholesky(ridged)
     except np.linalg.LinAlgError:
         if matrix.ndim > 2:
             return np.stack([cholesky(one) for one in matrix])
-        return cholesky(matrix, 10 * ridge) if ridge < 1 else np.sqrt(floor)
+        return cholesky(matrix, 10 * ridge) if ridge < 1 else np.diag(np.sqrt(floor))
 
 
 def solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -33,7 +35,12 @@ def solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
         return np.linalg.pinv(finite_or_identity(matrix)) @ right
 
 
+def upper_factor(matrix: np.ndarray) -> np.ndarray:
+    """The R of a QR factorisation."""
+    return np.asarray(np.linalg.qr(matrix, mode="r"))
+
+
 def triangular_root(rows: np.ndarray) -> np.ndarray:
     """An invertible lower-triangular L with L L' = rows rows', without forming that product."""
     floor = RIDGE * (np.linalg.norm(rows, axis=-1, keepdims=True) + RIDGE) * np.eye(rows.shape[-2])
-    return np.linalg.qr(np.concatenate([rows, floor], axis=-1).mT, mode="r").mT
+    return upper_factor(np.concatenate([rows, floor], axis=-1).mT).mT

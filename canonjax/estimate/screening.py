@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from canonjax.estimate.regularised import upper_factor
 from canonjax.records import Labels, bad_values
 
 MOST_CHANNELS = 2500
@@ -52,7 +53,7 @@ def _plainly_independent(ys: Sequence[np.ndarray], us: Sequence[np.ndarray]) -> 
     rows = rows[np.isfinite(rows).all(1)]
     if len(rows) <= rows.shape[1]:
         return False
-    left = np.linalg.qr(rows[1:] - rows[0], mode="r").diagonal()
+    left = upper_factor(rows[1:] - rows[0]).diagonal()
     return bool((np.abs(left) > 1e-7 * np.abs(rows).max(0)).all())
 
 
@@ -73,7 +74,7 @@ def _flat_reason(name: str, records: Sequence[np.ndarray], channels: Sequence[st
 def _sparse_reason(ys: Sequence[np.ndarray], channels: Sequence[str], order: int) -> str | None:
     counts = sum(((~np.isnan(y)).sum(0) for y in ys), np.zeros(len(channels), int))
     if counts.min() < 3:
-        return f"channel {channels[counts.argmin()]} of y has too few samples: {counts.min()}, expected at least 3"
+        return f"channel {channels[int(counts.argmin())]} of y has too few samples: {counts.min()}, expected at least 3"
     if counts.sum() < (least := order + len(channels) + 2):
         return (
             f"y has too few samples that are not missing: {counts.sum()}, expected at least {least} for order {order}"
@@ -112,7 +113,7 @@ def _running_root(
             span = slice(first, first + _PIECE)
             rows = np.column_stack([np.ones(len(y[span])), u[span], y[span]])
             rows = np.nan_to_num(rows) if gaps_as_zeros else rows[~np.isnan(rows).any(1)]
-            root, count = np.linalg.qr(np.vstack([root, rows]), mode="r"), count + len(rows)
+            root, count = upper_factor(np.vstack([root, rows])), count + len(rows)
     return root, count
 
 
@@ -120,7 +121,7 @@ def _first_dependent(columns: np.ndarray, sizes: np.ndarray, skip: int) -> tuple
     """The first column from `skip` on that earlier ones explain to the rounding of their `sizes`, and those ones."""
     columns = columns / (sizes + 1e-300)
     varies = np.linalg.norm(columns, axis=0) > _ROUNDING
-    suspect = np.abs(np.linalg.qr(columns, mode="r").diagonal()) < 1e-7
+    suspect = np.abs(upper_factor(columns).diagonal()) < 1e-7
     for j in skip + np.flatnonzero((varies & suspect)[skip:])[:20]:
         earlier = columns[:, :j] * varies[:j]
         weights = np.linalg.lstsq(earlier, columns[:, j], rcond=_ROUNDING)[0]

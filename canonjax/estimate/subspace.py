@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from canonjax.arrays import as_choice, as_count, is_traced
@@ -24,6 +25,8 @@ from canonjax.records import Records, as_records
 MOST_IN_WINDOW = 10_000  # numbers: past + future samples of every channel
 # Complete windows, for each number in one, that make it better to skip the gaps than to fill them.
 _ENOUGH_WINDOWS = 10
+# A refit that moves the likelihood by this many nats a sample may also change which horizon is best.
+_TELLING_GAIN = 0.05
 
 
 def subspace(
@@ -51,11 +54,31 @@ def subspace(
     total, pairs, whole = _windows(records, scaling, delay, pairs)
     mean, gram = window_moments(total)
     found = [realize(gram, m, r, order, past, future, method, feedthrough) for past, future in pairs]
-    if whole:
-        found, offsets = zip(*(refit_predictor(one, whole, feedthrough) for one in found), strict=True)
-    best = int(np.argmax([prediction_score(one, gram) for one in found])) if len(found) > 1 else 0
-    level = offsets[best] if whole and offsets[best].any() else output_offset(found[best], mean)
-    return _model(found[best], level, scaling, records.labels.dt, delay)
+    best, level = _best(found, mean, gram, whole, feedthrough)
+    return _model(best, level, scaling, records.labels.dt, delay)
+
+
+def _best(
+    found: list[Realization], mean: np.ndarray, gram: np.ndarray, whole: list[np.ndarray], feedthrough: bool
+) -> tuple[Realization, np.ndarray]:
+    """The best predictor and its offset, refitted if the `whole` data is at hand."""
+    rough = found.pop(_winner(found, gram))
+    refits = [refit_predictor(rough, whole, feedthrough)]
+    if refits[0][0] is rough:
+        return rough, output_offset(rough, mean)
+    gain = (np.linalg.slogdet(rough.Sigma_e)[1] - np.linalg.slogdet(refits[0][0].Sigma_e)[1]) / 2
+    if abs(gain) > _TELLING_GAIN:
+        refits += [refit_predictor(one, whole, feedthrough) for one in found]
+    return refits[_winner([one for one, _ in refits], gram)]
+
+
+def _winner(found: list[Realization], gram: np.ndarray) -> int:
+    if len(found) == 1:
+        return 0
+    batch = jax.tree.map(
+        lambda *arrays: np.stack(arrays), *(one._replace(singular_values=np.zeros(0)) for one in found)
+    )
+    return int(prediction_score(batch, gram).argmax())
 
 
 def _horizons(horizon: Any, order: int, m: int, r: int, lengths: list[int]) -> list[tuple[int, int]]:
@@ -101,7 +124,7 @@ def _windows(
         pieces = pieces if fill else _complete_stretches(pieces, width)
         whole = list(pieces) if sum(records.lengths) <= MOST_SAMPLES else []
         total = _summed(whole or pieces, width, p + 1)
-        if total.count >= _ENOUGH_WINDOWS * width * p:
+        if total.windows >= _ENOUGH_WINDOWS * width * p:
             break
     return total, [pair for pair in pairs if sum(pair) <= width], whole
 
@@ -118,7 +141,7 @@ def _summed(pieces: Iterable[np.ndarray], width: int, channels: int) -> WindowSu
     for z in pieces:
         part = window_sums(compress([z], width), width)
         products += part.products
-        count += part.count
+        count += part.windows
     return WindowSums(products, count, width)
 
 

@@ -12,7 +12,7 @@ _LARGEST_WINDOW = 600
 
 class WindowSums(NamedTuple):
     products: np.ndarray  # the sum of w w' over the complete windows
-    count: np.ndarray
+    windows: np.ndarray
     width: int
 
 
@@ -26,7 +26,7 @@ def window_gram(summary: LagSums, width: int) -> np.ndarray:
 
 def window_moments(total: WindowSums) -> tuple[np.ndarray, np.ndarray]:
     """The windows' mean and covariance, without the constant channel. Where that channel is 0, so is the mean."""
-    products = total.products / np.maximum(total.count, 1)[..., None, None]
+    products = total.products / np.maximum(total.windows, 1)[..., None, None]
     p = products.shape[-1] // total.width
     real = np.flatnonzero(np.arange(total.width * p) % p < p - 1)
     mean = products[..., real, p - 1] * (products[..., p - 1, p - 1, None] > 0.5)
@@ -62,7 +62,7 @@ def _overhanging(end: np.ndarray, width: int) -> np.ndarray:
 
 def _lengths_up_to(limit: int, head: np.ndarray, tail: np.ndarray) -> np.ndarray:
     """min(length, limit) of each record. A short record shows itself: its tail is its head reversed, then zeros."""
-    used = head.any(-1)
+    used = np.asarray(head.any(-1))
     if used[..., -1].all():
         return np.full(used.shape[:-1], limit)
     position = np.arange(used.shape[-1])
