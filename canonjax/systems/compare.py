@@ -37,7 +37,7 @@ def response_gap(first: Model, second: Model) -> float:
         spectra.append(spectrum(model, angles / dt) / dt / scale / scale.T)
     # The floors keep rounding in an entry that should be zero from counting as a difference.
     gain = np.abs(gains).max(axis=0)
-    gain = nonzero(gain + 1e-5 * gain.max(axis=(0, 1)))
+    gain = nonzero(gain + 1e-3 * gain.max(axis=(0, 1)))
     power = np.abs(np.diagonal(spectra, axis1=-2, axis2=-1)).max(axis=0)
     spread = np.sqrt(nonzero(power + 1e-8 * power.max(axis=0) + 1e-16 * power.max()))
     gain_gap = np.abs(gains[0] - gains[1]) / gain

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from canonjax.arrays import Array, as_float, is_traced, namespace
-from canonjax.linalg import symmetric
 from canonjax.model import Model, require_one_model
 from canonjax.systems.scales import changed
 
@@ -27,7 +26,8 @@ def in_basis(model: Model, T: Array, inverse: Array) -> Model:
     """The model with the state T x, where x = inverse (T x). A T with fewer rows than columns drops states."""
 
     def covariance(matrix: Array) -> Array:
-        return symmetric(T @ matrix @ T.T)
+        moved = T @ matrix @ T.T
+        return (moved + moved.T) / 2
 
     return changed(
         model, F=T @ model.F @ inverse, H=model.H @ inverse, B=T @ model.B, S=T @ model.S, x0=T @ model.x0,

@@ -3,7 +3,6 @@
 import numpy as np
 
 from canonjax.arrays import as_choice
-from canonjax.linalg import symmetric
 from canonjax.model import Model
 from canonjax.systems.response import poles
 from canonjax.systems.scales import (
@@ -129,4 +128,4 @@ def _gramian(F: np.ndarray, G: np.ndarray, reach: np.ndarray) -> np.ndarray:
 
     divisor = nonzero(reach)[:, None]
     W = scipy.linalg.solve_discrete_lyapunov(F * reach / divisor, (G / divisor) @ (G / divisor).T)
-    return symmetric(W) * np.outer(reach, reach)
+    return (W + W.T) / 2 * np.outer(reach, reach)

@@ -144,3 +144,10 @@ def test_transform():
         transform(model, np.arange(9).reshape(3, 3))
     with pytest.raises(ValueError, match=r"T has shape \(2, 2\)"):
         transform(model, np.eye(2))
+
+
+def test_rounding_in_a_response_that_is_zero_is_no_reason_to_refuse():
+    rng = np.random.default_rng(569647)
+    model = moved(model_in(type3((1, 3, 1)), rng), random_basis(rng, 5))
+    found = cj.to_form(cj.to_form(model, type3((1, 3, 1))), type1((1, 2, 2)))
+    assert_allclose(cj.systems.spectrum(found, [0.1, 1, 3]), cj.systems.spectrum(model, [0.1, 1, 3]), rtol=1e-9)
