@@ -4,6 +4,7 @@ The smoother is in disturbance form (Durbin and Koopman, 2012, chapter 4): a bac
 covariance W. It gives the means and covariances of the Rauch-Tung-Striebel smoother, and inverts only Sigma_e.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,64 +16,114 @@ from canonjax.kalman.system import Gain, System, predict
 from canonjax.linalg import mm, mv, sandwich
 
 
-class Sweep(NamedTuple):
-    """Both passes over a record, with the first state's shift applied. Time is the leading axis."""
+class Scans(NamedTuple):
+    """The three recursions over time. All else is done to every sample at once."""
+
+    gains: Callable[[System, Array, Array], Gain]
+    means: Callable[[Array, Array, Array | None], Array]
+    adjoints: Callable[[Array, Array, Array], tuple[Array, Array]]
+
+
+def _gains(system: System, P0: Array, seen: Array) -> Gain:
+    """Each sample's gain. It does not depend on the data."""
+    return lax.scan(lambda P, seen_now: predict(system, P, seen_now)[::-1], P0, seen)[1]
+
+
+def _means(A: Array, first: Array, drive: Array | None) -> Array:
+    """The matrices X[0] = first, X[k + 1] = A[k] X[k] + drive[k]."""
+
+    def step(X: Array, now: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        return mm(now[0], X) if now[1] is None else mm(now[0], X) + now[1], X
+
+    return lax.scan(step, first, (A, drive))[1]
+
+
+def _adjoints(A: Array, slopes: Array, information: Array) -> tuple[Array, Array]:
+    """(r, W) for each sample's state, from what that sample and each later one says of its own."""
+
+    def step(carry: tuple[Array, Array], now: tuple[Array, Array, Array]) -> tuple:
+        (r, W), (A_now, slope, gained) = carry, now
+        carry = mv(A_now.T, r) + slope, sandwich(A_now.T, W) + gained
+        return carry, carry
+
+    nothing = jnp.zeros_like(slopes[0]), jnp.zeros_like(information[0])
+    return lax.scan(step, nothing, (A, slopes, information), reverse=True)[1]
+
+
+SEQUENTIAL = Scans(_gains, _means, _adjoints)
+
+
+class Forward(NamedTuple):
+    """The filter's pass, with the first state's shift applied. Time is the leading axis."""
 
     gains: Gain
     response: Array  # of the predicted state to the first state
     x: Array  # predicted states
     e: Array  # innovations, zero where not seen
+    first: FirstState
+    loglik: Array
+
+
+class Sweep(NamedTuple):
+    """Both passes over a record: the fields of `Forward`, and the adjoint."""
+
+    gains: Gain
+    response: Array
+    x: Array
+    e: Array
     r: Array  # r[k] is the slope of the log-likelihood in x[k+1]
     W: Array
     first: FirstState
     loglik: Array
 
 
-def filter_covariances(system: System, P0: Array, seen: Array) -> tuple[Gain, Array]:
-    """Each sample's gain, and the response of its predicted state to the first state. Neither depends on the data."""
+def forward(
+    system: System, P0: Array, y: Array, u: Array, seen: Array, inside: Array, scans: Scans = SEQUENTIAL
+) -> Forward:
+    """Filter. Missing entries of y hold any finite number.
 
-    def step(carry: tuple[Array, Array], seen_now: Array) -> tuple:
-        P, response = carry
-        gain, following = predict(system, P, seen_now)
-        return (following, mm(gain.A, response)), (gain, response)
+    `inside` is False after the record's end, so records of any lengths can share `seen`.
+    """
+    gains, used = scans.gains(system, P0, seen), seen & inside[:, None]
+    target = y - mm(u, system.D.T)
+    drive = mm(u, system.B.T) + mv(gains.K, target)
+    x = scans.means(gains.A, system.x0[:, None], drive[..., None])[..., 0]
+    e = jnp.where(used, target - mm(x, system.H.T), 0.0)
 
-    return lax.scan(step, (P0, jnp.eye(system.order)), seen)[1]
+    response = scans.means(gains.A, jnp.eye(system.order), None)
+    reach = jnp.where(used[..., None], mm(system.H, response), 0.0)
+    pull = mm(gains.weight, reach)
+    first = widen(jnp.tensordot(e, pull, 2)[None], jnp.tensordot(reach, pull, ((0, 1), (0, 1))), system.widening)
+    passed = Forward(gains, response, x, e, first, None)
+    if system.widening is not None:
+        passed = shifted(system, passed, first.shift[0], used)
+
+    squares = jnp.sum(passed.e * mv(gains.weight, passed.e))
+    normaliser = used.sum() * jnp.log(2 * jnp.pi) + jnp.sum(gains.logdet, where=inside)
+    return passed._replace(loglik=-(normaliser + squares + first.cost) / 2)
 
 
-def filter_means(system: System, gains: Gain, y: Array, u: Array) -> tuple[Array, Array]:
-    """Predicted states and innovations. Missing entries of y hold any finite number."""
-    target = y - u @ system.D.T
-    drive = u @ system.B.T + mv(gains.K, target)
-    x = lax.scan(lambda x, now: (mv(now[0], x) + now[1], x), system.x0, (gains.A, drive))[1]
-    return x, target - x @ system.H.T
+def shifted(system: System, passed: Forward, shift: Array, used: Array) -> Forward:
+    """The pass as if it had started `shift` further on."""
+    moved = mv(passed.response, shift)
+    return passed._replace(x=passed.x + moved, e=jnp.where(used, passed.e - mm(moved, system.H.T), 0.0))
 
 
-def smooth_back(A: Array, slopes: Array, information: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    """(r, W) for the first state, and for the state after each sample, from what each sample says of its state."""
-
-    def step(carry: tuple[Array, Array], now: tuple[Array, Array, Array]) -> tuple:
-        (r, W), (A_now, slope, gained) = carry, now
-        return (mv(A_now.T, r) + slope, sandwich(A_now.T, W) + gained), carry
-
-    nothing = jnp.zeros_like(slopes[0]), jnp.zeros_like(information[0])
-    return lax.scan(step, nothing, (A, slopes, information), reverse=True)
+def backward(
+    system: System, passed: Forward, inside: Array, later: tuple[Array, Array] | None = None, scans: Scans = SEQUENTIAL
+) -> tuple[Array, Array]:
+    """(r, W) for each sample's state. `later` is their value at the first sample that is not inside."""
+    pull = mm(system.H.T, passed.gains.weight)
+    slopes, information = mv(pull, passed.e), mm(pull, system.H)
+    r, W = later or (0.0, 0.0)
+    within = inside[:, None, None]
+    A = jnp.where(within, passed.gains.A, 0.0)
+    return scans.adjoints(A, jnp.where(within[:, 0], slopes, r), jnp.where(within, information, W))
 
 
 def sweep(system: System, P0: Array, y: Array, u: Array, seen: Array, inside: Array) -> Sweep:
-    """Filter and smooth. `inside` is False after the record's end, so records of any lengths can share `seen`."""
-    gains, response = filter_covariances(system, P0, seen)
-    x, e = filter_means(system, gains, y, u)
-    used = seen & inside[:, None]
-    e = jnp.where(used, e, 0.0)
-    pull = mm(system.H.T, gains.weight)
-    information = jnp.where(inside[:, None, None], mm(pull, system.H), 0.0)
-    (r0, W0), (r, W) = smooth_back(gains.A, mv(pull, e), information)
-
-    first = widen(r0[None], W0, system.widening)
-    moved = mv(response, first.shift[0])
-    x = jnp.where(inside[:, None], x + moved, 0.0)
-    e = jnp.where(used, e - moved @ system.H.T, 0.0)
-    r = r - mv(W, mv(gains.A, moved))
-    squares = jnp.sum(e * mv(gains.weight, e))
-    normaliser = used.sum() * jnp.log(2 * jnp.pi) + jnp.sum(gains.logdet, where=inside)
-    return Sweep(gains, response, x, e, r, W, first, -(normaliser + squares + first.cost) / 2)
+    """Filter and smooth."""
+    passed = forward(system, P0, y, u, seen, inside)
+    r, W = (jnp.concatenate([part[1:], jnp.zeros_like(part[:1])]) for part in backward(system, passed, inside))
+    x = jnp.where(inside[:, None], passed.x, 0.0)
+    return Sweep(passed.gains, passed.response, x, passed.e, r, W, passed.first, passed.loglik)

@@ -1,0 +1,187 @@
+"""What the Kalman functions return: pytrees of arrays that can also be laid out as frames.
+
+For several records each array has a leading axis, or is a list, as y was.
+"""
+
+import functools
+from dataclasses import dataclass, field
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from canonjax.arrays import Array, namespace
+from canonjax.kalman.problem import Problem, each
+from canonjax.kalman.routes import solve
+from canonjax.kalman.segment import filled
+from canonjax.records import Records
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The outputs' names and each record's time index, if it had one."""
+
+    outputs: tuple[str, ...]
+    several: bool
+    index: tuple[Any, ...] | None = field(default=None, hash=False)
+
+    @classmethod
+    def of(cls, records: Records) -> "Axes":
+        return cls(records.labels.outputs, records.several, records.index)
+
+    def __eq__(self, other: Any) -> bool:
+        if not isinstance(other, Axes) or (self.outputs, self.several) != (other.outputs, other.several):
+            return False
+        mine, theirs = self.index or (), other.index or ()
+        return len(mine) == len(theirs) and all(a.equals(b) for a, b in zip(mine, theirs, strict=True))
+
+    def as_given(self, records: Any) -> Any:
+        return records if self.several else records[0]
+
+    def frame(self, columns: dict[tuple[str, ...] | str, Any]) -> Any:
+        """One frame of the columns. Several records are stacked under the index level "record"."""
+        import pandas as pd
+
+        if not self.several:
+            columns = {name: [values] for name, values in columns.items()}
+        if np.ndim(next(iter(columns.values()))[0]) != 1:
+            raise ValueError("this result is a batch from jax.vmap, expected one: pick it with jax.tree.map first")
+        frames = [
+            pd.DataFrame(dict(zip(columns, map(np.asarray, values), strict=True)), self.index and self.index[i])
+            for i, values in enumerate(zip(*columns.values(), strict=True))
+        ]
+        return pd.concat(frames, keys=range(len(frames)), names=["record"]) if self.several else frames[0]
+
+
+class Interval(NamedTuple):
+    lower: Any
+    upper: Any
+
+
+def _std(cov: Any) -> Any:
+    xp = namespace(cov)
+    return each(lambda cov: xp.sqrt(xp.maximum(xp.diagonal(cov, axis1=-2, axis2=-1), 0.0)), cov)
+
+
+def _interval(mean: Any, cov: Any, level: float) -> Interval:
+    if not (np.ndim(level) == 0 and np.asarray(level).dtype.kind == "f" and 0 < level < 1):
+        raise ValueError(f"level must be a probability between 0 and 1, such as 0.95; found {level!r}")
+    width, std = -NormalDist().inv_cdf((1 - float(level)) / 2), _std(cov)
+    return Interval(each(lambda a, b: a - width * b, mean, std), each(lambda a, b: a + width * b, mean, std))
+
+
+def _columns(names: tuple[str, ...], values: Any, suffix: str = "") -> dict[Any, Any]:
+    return {name + suffix: each(lambda a, j=j: a[..., j], values) for j, name in enumerate(names)}  # type: ignore[misc]
+
+
+def _table(axes: Axes, names: tuple[str, ...], mean: Any, cov: Any, level: float) -> Any:
+    """For each channel the columns name, name_std, name_lower and name_upper."""
+    parts = zip((mean, _std(cov), *_interval(mean, cov, level)), ("", "_std", "_lower", "_upper"), strict=True)
+    by_channel = zip(*(_columns(names, values, suffix).items() for values, suffix in parts), strict=True)
+    columns = dict(column for channel in by_channel for column in channel)
+    if len(columns) < 4 * len(names):
+        raise ValueError(f"the names {list(names)} clash once _std, _lower and _upper are added: rename one")
+    return axes.frame(columns)
+
+
+def _states(mean: Any) -> tuple[str, ...]:
+    return tuple(f"x{i + 1}" for i in range(mean[0].shape[-1]))
+
+
+@dataclass(frozen=True, eq=False)
+class _Gaussians:
+    mean: Any
+    cov: Any
+    axes: Axes = field(repr=False, kw_only=True, metadata={"static": True})
+
+    @property
+    def std(self) -> Any:
+        return _std(self.cov)
+
+    def interval(self, level: float = 0.95) -> Interval:
+        """The bounds (lower, upper) that hold each entry with this probability."""
+        return _interval(self.mean, self.cov, level)
+
+    def to_frame(self, level: float = 0.95) -> Any:
+        """The states x1, x2, ... on the record's index, with their standard deviations and intervals."""
+        return _table(self.axes, _states(self.mean), self.mean, self.cov, level)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Filtered(_Gaussians):
+    """`mean` and `cov` are of x[k] given y up to k; the predicted ones are given y before k."""
+
+    predicted_mean: Any
+    predicted_cov: Any
+    innovations: Any  # NaN where y is missing
+    loglik: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Smoothed(_Gaussians):
+    """`mean` and `cov` are of x[k] given all of y, and `lag_cov[k]` is cov(x[k+1], x[k])."""
+
+    lag_cov: Any
+    loglik: Array
+    _problem: Problem = field(repr=False)
+    _y_offset: Array = field(repr=False)
+
+    @functools.cached_property
+    def _outputs(self) -> tuple[Any, Any]:
+        def fill(problem: Problem, offset: Array) -> tuple[Any, Any]:
+            if offset.ndim > 1:
+                return jax.vmap(fill)(problem, offset)
+            mean, cov = solve(problem, filled).moments
+            return self.axes.as_given(each(lambda y: y + offset, mean)), self.axes.as_given(cov)
+
+        return fill(self._problem, namespace(self._y_offset).asarray(self._y_offset))
+
+    @property
+    def y_mean(self) -> Any:
+        """y with its gaps filled by their expected values, computed when first asked for."""
+        return self._outputs[0]
+
+    @property
+    def y_cov(self) -> Any:
+        """The covariance of `y_mean`'s errors, measurement noise included. It is zero where y was measured."""
+        return self._outputs[1]
+
+    @property
+    def y_std(self) -> Any:
+        return _std(self.y_cov)
+
+    def to_frame(self, level: float = 0.95, *, states: bool = False) -> Any:
+        """The outputs with their gaps filled, or the states, with standard deviations and intervals."""
+        return super().to_frame(level) if states else _table(self.axes, self.axes.outputs, *self._outputs, level)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Forecast(_Gaussians):
+    """`mean` and `cov` are of the coming outputs, measurement noise included."""
+
+    def to_frame(self, level: float = 0.95) -> Any:
+        """The outputs on the index that follows the record's, with standard deviations and intervals."""
+        return _table(self.axes, self.axes.outputs, self.mean, self.cov, level)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Simulation:
+    y: Array
+    x: Array
+    axes: Axes = field(repr=False, kw_only=True, metadata={"static": True})
+
+    def to_frame(self) -> Any:
+        """The outputs and the states, on the inputs' index if they had one."""
+        return self.axes.frame(_columns(self.axes.outputs, self.y) | _columns(_states(self.x), self.x))
+
+
+class SteadyState(NamedTuple):
+    P: Array  # of the predicted state's error
+    K: Array  # the predictor's gain, (F P H' + S) Sigma_e^-1
+    filter_gain: Array  # P H' Sigma_e^-1
+    Sigma_e: Array  # of the innovations

@@ -1,0 +1,155 @@
+"""The filter's and the smoother's moments over one segment of a record, which may be all of it.
+
+A segment's arrays run at least one sample past its `length`, so they also hold the state that the next one starts from.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from canonjax.arrays import Array
+from canonjax.kalman.first_state import widen
+from canonjax.kalman.roots import root
+from canonjax.kalman.scan import Forward, Scans, backward, forward, shifted
+from canonjax.kalman.system import System, innovation_covariance
+from canonjax.linalg import mm, mv, sandwich, symmetric
+
+# An innovation whose variance falls by this factor, given the other outputs, is singular to rounding.
+_SINGULAR = 1e14
+
+
+class Segment(NamedTuple):
+    y: Array  # less its offset, and zero where not seen
+    u: Array  # as it reaches the system
+    seen: Array
+    length: Array
+
+    @property
+    def inside(self) -> Array:
+        return jnp.arange(len(self.y)) < self.length
+
+
+class Ending(NamedTuple):
+    """The prediction of the state after a segment, and the segment's log-likelihood."""
+
+    x: Array
+    P: Array
+    doubt: Array  # the part of P that is due to the first state's widening
+    loglik: Array
+
+
+def run_forward(system: System, data: Segment, scans: Scans) -> tuple[Forward, Ending]:
+    passed = forward(system, system.P0, data.y, data.u, data.seen, data.inside, scans)
+    gains, at = passed.gains, data.length
+    variances = (mm(system.H, gains.P) * system.H).sum(-1) + jnp.diagonal(system.noise)[system.order :]
+    sharpness = jnp.diagonal(gains.weight, axis1=1, axis2=2) * variances
+    loglik = jnp.where(jnp.any((sharpness > _SINGULAR) & data.inside[:, None]), jnp.nan, passed.loglik)
+    doubt = jnp.zeros_like(system.P0)
+    if system.widening is not None:
+        doubt = symmetric(sandwich(passed.response[at], passed.first.cov))
+    return passed, Ending(passed.x[at], gains.P[at] + doubt, doubt, loglik)
+
+
+def filtered(system: System, data: Segment, passed: Forward) -> tuple[Array, ...]:
+    """Filtered means and covariances, predicted ones, and innovations."""
+    gains, H = passed.gains, system.H
+
+    def moments(passed: Forward) -> tuple[tuple[Array, ...], Array]:
+        shared = mm(H, gains.P)
+        gain = mm(shared.mT, gains.weight)
+        return (passed.x + mv(gain, passed.e), symmetric(gains.P - mm(gain, shared)), passed.x, gains.P), gain
+
+    def widened() -> tuple[Array, ...]:
+        narrow = shifted(system, passed, -passed.first.shift[0], data.seen)
+        (mean, cov, x, P), gain = moments(narrow)
+        before, reach = passed.response, mm(H, passed.response)
+        after = before - mm(gain, reach)
+        shifts, roots = _running_first_state(system.widening, gains.weight, reach, narrow.e)
+        late, early = mm(after, roots[1:]), mm(before, roots[:-1])
+        cov, P = cov + mm(late, late.mT), P + mm(early, early.mT)
+        return mean + mv(after, shifts[1:]), cov, x + mv(before, shifts[:-1]), P
+
+    if system.widening is None:
+        mean, cov, x, P = moments(passed)[0]
+    else:
+        mean, cov, x, P = lax.cond(system.widening.any(), widened, lambda: moments(passed)[0])
+    return mean, cov, x, P, jnp.where(data.seen, data.y - mm(data.u, system.D.T) - mm(x, H.T), jnp.nan)
+
+
+def _running_first_state(widening: Array, weight: Array, reach: Array, e: Array) -> tuple[Array, Array]:
+    """The mean of the first state's shift and a root of its covariance, given 0, 1, ... N samples.
+
+    This is `widen` in square-root form. The first few samples leave directions undetermined, in which the rounding of
+    their information would outweigh a very wide prior.
+    """
+    prior, whiten = root(widening), jax.vmap(root)(weight).mT
+    unit = jnp.eye(len(prior))
+
+    def step(known: tuple[Array, Array], sample: tuple[Array, Array]) -> tuple:
+        rows, values = map(jnp.concatenate, zip(known, sample, strict=True))
+        order = jnp.argsort(-jnp.abs(rows).max(1))  # reflections keep the small rows' digits if these come last
+        rotation, triangle = jnp.linalg.qr(rows[order])
+        known = triangle, values[order] @ rotation
+        spread = solve_triangular(triangle, prior.T, trans=1).T
+        return known, (spread @ known[1], spread)
+
+    nothing = jnp.zeros(len(prior))
+    shifts, roots = lax.scan(step, (unit, nothing), (mm(whiten, reach, prior), mv(whiten, e)))[1]
+    return jnp.concatenate([nothing[None], shifts]), jnp.concatenate([prior[None], roots])
+
+
+class Smoothing(NamedTuple):
+    """r[k] and W[k] are what samples k, k + 1, ... say of x[k]."""
+
+    passed: Forward
+    r: Array
+    W: Array
+
+
+def run_backward(system: System, data: Segment, passed: Forward, later: tuple[Array, Array], scans: Scans) -> Smoothing:
+    """`later` is the (r, W) of the segment that follows."""
+    r, W = later
+    if system.widening is not None:
+        # The later samples also inform the shift. Their W belongs to a P that included its doubt.
+        first, response = passed.first, passed.response[data.length]
+        shared = mm(first.cov, response.T)
+        passed = shifted(system, passed, mv(shared, r), data.seen & data.inside[:, None])
+        passed = passed._replace(first=first._replace(cov=first.cov - sandwich(shared, W)))
+        W = widen(r[None], W, -mm(response, shared)).W
+    return Smoothing(passed, *backward(system, passed, data.inside, (r, W), scans))
+
+
+def smoothed(system: System, data: Segment, smoothing: Smoothing) -> tuple[Array, ...]:
+    """The states' means, covariances and lag-one covariances."""
+    passed, r, W = smoothing
+    P, A = passed.gains.P, passed.gains.A
+    kept = jnp.eye(system.order) - mm(P, W)
+    cov, lag_cov = mm(kept, P), mm(_next(kept), mm(A, P))
+    if system.widening is not None:
+        response = mm(kept, passed.response)
+        shared = mm(passed.first.cov, response.mT)
+        cov, lag_cov = cov + mm(response, shared), lag_cov + mm(_next(response), shared)
+    return passed.x + mv(P, r), symmetric(cov), lag_cov
+
+
+def filled(system: System, data: Segment, smoothing: Smoothing) -> tuple[Array, ...]:
+    """The outputs' means and covariances given the whole record: where seen, the measurement itself and zero."""
+    (passed, r, W), H, n = smoothing, system.H, system.order
+    gains = passed.gains
+    Sigma_e = innovation_covariance(system, gains.P)
+    explained = mm(Sigma_e, gains.weight)
+    # The covariance of the outputs with the next state's error, through which the later samples speak of them.
+    onward = (mm(system.F, gains.P, H.T) + system.noise[:n, n:] - mm(gains.K, Sigma_e)).mT
+    mean = mm(passed.x, H.T) + mm(data.u, system.D.T) + mv(explained, passed.e) + mv(onward, _next(r))
+    cov = Sigma_e - mm(explained, Sigma_e) - sandwich(onward, _next(W))
+    if system.widening is not None:
+        response = mm(H - mm(explained, H) - mm(onward, _next(W), gains.A), passed.response)
+        cov += sandwich(response, passed.first.cov)
+    return jnp.where(data.seen, data.y, mean), jnp.where(data.seen[:, None] | data.seen[..., None], 0.0, symmetric(cov))
+
+
+def _next(values: Array) -> Array:
+    return jnp.concatenate([values[1:], values[-1:]])

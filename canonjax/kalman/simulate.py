@@ -1,0 +1,85 @@
+"""Random realizations of a model."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from canonjax.arrays import Array, as_count, is_traced
+from canonjax.kalman.faults import why_no_steady_state
+from canonjax.kalman.prior import with_prior
+from canonjax.kalman.problem import given_inputs
+from canonjax.kalman.results import Axes, Simulation
+from canonjax.kalman.roots import root
+from canonjax.kalman.system import System
+from canonjax.linalg import mm, mv, recurrence
+from canonjax.model import Model, require_one_model
+from canonjax.records import Labels, driving_inputs, is_frame
+
+
+def simulate(model: Model, steps: int, *, key: Any, u: Any = None, runs: int | None = None) -> Simulation:
+    """Outputs `.y` and states `.x`, with a leading axis when `runs` is given. `P0_diffuse` is left out.
+
+    `u` is shared by the runs, or has a leading axis too. Run i is the same however many are asked for.
+    """
+    result = simulate_runs(model, steps, run_keys(key, np.arange(1 if runs is None else as_count("runs", runs))), u)
+    if runs is not None:
+        return result
+    y, x = _first(result.y, result.x)
+    return Simulation(y, x, axes=Axes(result.axes.outputs, False, result.axes.index))
+
+
+def run_keys(key: Any, numbers: Any) -> Array:
+    """The keys that `simulate` gives to the runs with these numbers, counted from 0."""
+    return _fold_in(_as_keys("key", key, 0), np.asarray(numbers, np.uint32))
+
+
+def simulate_runs(model: Model, steps: int, keys: Any, u: Any = None) -> Simulation:
+    """One run for each key, as `simulate` draws it: a study can make its runs a chunk at a time with `run_keys`."""
+    require_one_model(model)
+    steps, keys = as_count("steps", steps), _as_keys("keys", keys, 1)
+    inputs = driving_inputs(given_inputs("u", model, u, steps, len(keys)), model.u_offset, model.delay)
+    system = System.of(model)._replace(widening=None)
+    y, x, (started, finite) = _simulate(system, model.y_offset, keys, inputs)
+    if not is_traced(finite) and not finite:
+        overflow = f"the simulation overflows: F is unstable, and steps = {steps} is too long"
+        raise ValueError(overflow if started else why_no_steady_state(system))
+    index = (u.index,) * len(keys) if is_frame(u) else None
+    return Simulation(y, x, axes=Axes(Labels.numbered(model.n_outputs, 0).outputs, True, index))
+
+
+def _as_keys(name: str, keys: Any, ndim: int) -> Array:
+    dtype = getattr(keys, "dtype", None)
+    if dtype is not None and dtype == np.uint32 and keys.shape[-1:] == (2,):
+        keys = jax.random.wrap_key_data(keys)
+    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        raise ValueError(f"{name} must come from jax.random.key(seed) or jax.random.PRNGKey(seed), found {keys!r}")
+    if keys.ndim != ndim:
+        raise ValueError(f"{name} has shape {keys.shape}, expected {'a vector of keys' if ndim else 'a single key'}")
+    return keys
+
+
+_fold_in = jax.jit(jax.vmap(jax.random.fold_in, (None, 0)))
+_first = jax.jit(lambda *arrays: [array[0] for array in arrays])
+
+
+@jax.jit
+def _simulate(system: System, y_offset: Array, keys: Array, inputs: Array) -> tuple:
+    n, steps = system.order, inputs.shape[1]
+    P0 = with_prior(system).P0
+    start, noise = root(P0), root(system.noise)
+
+    def one_run(key: Array, run: Array) -> tuple[Array, Array]:
+        draws = jax.random.normal(key, (steps + 1, len(noise)))
+        pushes = mm(draws[1:], noise.T) + mm(inputs[run % len(inputs)], system.theta[:, n:].T)
+        x = recurrence(system.F, (system.x0 + mv(start, draws[0, :n]))[None], pushes[:-1, None, :n])[:, 0]
+        return mm(x, system.H.T) + pushes[:, n:] + y_offset, x
+
+    runs = keys, jnp.arange(len(keys))
+    if jax.default_backend() == "cpu":  # one run at a time stays in the cache
+        y, x = jax.lax.map(lambda run: one_run(*run), runs)
+    else:
+        y, x = jax.vmap(one_run)(*runs)
+    started = jnp.isfinite(P0).all()
+    return y, x, (started, started & jnp.isfinite(y[:, -1]).all())
