@@ -107,13 +107,14 @@ def check_inputs(u: np.ndarray, names: Any, index: pd.Index, rows: np.ndarray, l
 
 def _as_step(step: Any, dated: bool) -> tuple[Any, Any]:
     """A step as pandas' rule, and its length in the index's own terms (roughly, for a calendar step)."""
+    length: Any
     try:
         rule = length = pd.Timedelta(seconds=float(step)) if dated else float(step)
     except (ValueError, TypeError):
         rule = pd.tseries.frequencies.to_offset(step)
         start = pd.Timestamp("2001-01-01") + rule
         length = start + rule - start if dated else rule.nanos / 1e9
-    if not 0 < (length.total_seconds() + length.nanoseconds * 1e-9 if dated else length) < np.inf:
+    if not 0 < (length / pd.Timedelta(seconds=1) if dated else length) < np.inf:
         raise ValueError(step)
     return rule, length
 

@@ -89,7 +89,7 @@ def check_growth(rows: float, samples: int, advice: str) -> None:
 def check_stamped(times: pd.Index, locate: Locate) -> None:
     unknown = ~np.isfinite(times) if times.dtype.kind == "f" else times.isna()
     if unknown.any():
-        raise ValueError(f"the time is missing in {locate(int(unknown.argmax()))}, expected one for every sample")
+        raise ValueError(f"the time is missing or infinite in {locate(int(unknown.argmax()))}, expected a finite time")
 
 
 def _check_order(times: pd.Index, locate: Locate) -> None:

@@ -77,7 +77,7 @@ def test_dates_kept_as_objects_or_text_count_as_dates(convert):
         (np.r_[np.arange(100), 100 + 1.2 * np.arange(100)], "irregular: row 100"),
         ([0, 1, 2, 2, 3], "duplicated in row 3"),
         ([0, 1, 3, 2, 4], "goes back from 3 to 2 in row 3"),
-        ([0, 1, np.nan, 3], "missing in row 2"),
+        ([0, 1, np.nan, 3], "missing or infinite in row 2"),
         ([0, 1, 2, 3, 10**12], "limit.*row 4"),
         (pd.MultiIndex.from_product([[1, 2], [0, 1]]), "list of frames"),
     ],

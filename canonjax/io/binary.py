@@ -135,7 +135,8 @@ def _from_arrays(arrays: dict[str, np.ndarray]) -> Sheet:
     if not any(array.size for array in arrays.values()):
         raise ValueError("it holds no arrays of numbers")
     length = max(max(array.shape, default=0) for array in arrays.values())
-    names, columns, notes = [], [], []
+    columns: list[np.ndarray] = []
+    names, notes = [], []
     for name, array in arrays.items():
         title = name or "the array"
         if length not in array.shape and array.ndim:

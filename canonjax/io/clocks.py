@@ -1,6 +1,7 @@
 """The columns of a table that tell the time or count its rows."""
 
 import re
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -18,9 +19,13 @@ _CALENDAR = ("year", "quarter", "month", "day", "hour", "minute", "second")
 _UNNAMED = re.compile(r"column \d+")
 
 
+def plain_name(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def bare_name(name: str) -> str:
     """A column's name in lower case, less its unit in brackets."""
-    return re.sub(r"\s*[\[(].*[\])]$", "", name).casefold()
+    return re.sub(r"\s*[\[(].*[\])]$", "", plain_name(name))
 
 
 def find_clock(table: pd.DataFrame, columns: list[int], guess: bool) -> tuple[list[int], list[int]]:
@@ -82,11 +87,11 @@ def _steps(column: pd.Series) -> np.ndarray:
 
 
 def _ticks(column: pd.Series) -> bool:
-    """Rising nearly always, and not by steps that change smoothly as those of a heating curve do."""
+    """Mostly rising, or never falling. Capitals that also name physical quantities need equal steps."""
     steps = _steps(column)
-    if not len(steps) or np.mean(steps > 0) < 0.9:
-        return False
-    return column.name not in ("T", "I", "N", "K") or _is_counter(column, first=True)
+    if column.name in ("T", "I", "N", "K"):
+        return _is_counter(column, first=True)
+    return bool(len(steps) and (np.mean(steps > 0) >= 0.75 or ((steps >= 0).all() and np.count_nonzero(steps) > 2)))
 
 
 def _counts_rows(column: pd.Series) -> bool:
@@ -95,10 +100,10 @@ def _counts_rows(column: pd.Series) -> bool:
 
 
 def _is_counter(column: pd.Series, first: bool) -> bool:
-    """Row numbers anywhere, or equal steps in the first column."""
+    """Mostly equal steps. Beyond the first column it must also never fall, as a sawtooth signal does."""
     steps = _steps(column)
-    if not first or len(steps) < 2:
-        return _counts_rows(column)
+    if len(steps) < 2 or not (first or (steps > 0).all()):
+        return False
     usual = np.median(steps)
     return bool(usual > 0 and np.mean(np.abs(steps - usual) <= 1e-4 * usual) >= 0.8)
 

@@ -1,20 +1,17 @@
 """Text tables: separated by commas, tabs, semicolons, bars or blanks."""
 
-import csv
-import io
 import re
-import statistics
-from itertools import pairwise
+from itertools import chain, islice, pairwise, zip_longest
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
-from canonjax.io.cells import MISSING, decimal_mark, is_missing, is_value
+from canonjax.io.cells import decimal_mark, is_ambiguous, is_missing, is_value
+from canonjax.io.fields import parse_rows, split_fields, usual_width
 from canonjax.io.layout import HEAD, Sheet, check_shape, check_size, find_layout, is_footer
 
 _REMARK = r"(?:#(?!N/?A\b|[A-Z/0]+[!?])|%|//|```)"
-_SKIPPED = re.compile(rf"\n *(?:{_REMARK}[^\n]*)?(?=\n)")
+_SKIPPED = re.compile(rf"\n(?=[ \n#%/`]) *(?:{_REMARK}[^\n]*)?(?=\n)")
 _OPENS = re.compile(r'(^|[,;|\s])"([^"]|"")*+$')
 _CLOSES = re.compile(r'([^"]|"")*+"([,;|\s]|$)')
 _LONGEST_LINE = 1_000_000
@@ -23,25 +20,34 @@ _LONGEST_LINE = 1_000_000
 def read_delimited(path: Path, encoding: str, decimal: str | None, header: int | None) -> Sheet:
     whole = _decode(path, encoding)
     text, rows = _without_remarks(_unwrapped(whole))
-    lines = text.split("\n", HEAD)[:HEAD][: len(rows)]
+    lines = [match[0] for match in islice(re.finditer(".+", text), HEAD)]
     check_size("characters in one line", max(map(len, lines), default=0), _LONGEST_LINE)
     separator = _separator(lines, decimal)
-    head = [_fields(line, separator) for line in lines]
+    head = [split_fields(line, separator) for line in lines]
     check_shape(0, max(map(len, head), default=0))
     names, start, notes = find_layout(head, rows, header)
-    if start >= len(head):
-        raise ValueError("it holds no rows of numbers")
-    width = _usual_width(head[start:])
-    if not names and not start and header is None:
-        names = _names_in_remark(whole, rows[0], separator, width)
-    if separator == "," and not decimal and len(names) < 2:
-        _check_lone_comma(head[:start], head[start:], rows[start])
     text, rows = _without_footer(text[sum(len(line) + 1 for line in lines[:start]) :], rows[start:], separator, notes)
-    names = _aligned(names, head[start:], width, separator)
-    check_shape(len(rows), max(width, len(names)))
-    mark = decimal or decimal_mark(cell for row in head[start:] for cell in row)
-    body = _parse(text, rows, separator, names, head[start:][: len(rows)], mark)
-    return Sheet(body, names, rows[: len(body)], notes, mark, doubtful=".," if separator == ";" else ",")
+    if not (data := head[start:][: len(rows)]):
+        raise ValueError("it holds no rows of numbers")
+    if not start and header is None:
+        names = _names_in_remark(whole, rows[0], separator, usual_width(data))
+    if separator == "," and not decimal and len(names) < 2:
+        _check_lone_comma(head[:start], data, rows[0])
+    if separator == " " and names:
+        names = _spaced_names(names, lines[:start], usual_width(data), notes)
+    if 0 < len(names) == usual_width(data) - 1 and any(row[-1] for row in data if len(row) > len(names)):
+        names = ["", *names]  # R leaves its column of row numbers unnamed
+    mark = decimal or decimal_mark(chain.from_iterable(data))
+    in_doubt = not mark and _points_may_group(data, separator)
+    body = parse_rows(text, rows, separator, names, data, None if in_doubt else mark or ".")
+    return Sheet(body, names, rows[: len(body)], notes, mark, doubtful=".," if in_doubt else ",")
+
+
+def _points_may_group(data: list[list[str]], separator: str) -> bool:
+    """Whether 1.234 may be over a thousand: among semicolons, or beside whole numbers like 987 unless among commas."""
+    columns = [column for column in zip_longest(*data, fillvalue="") if any(map(is_ambiguous, column))]
+    mixed = any(re.fullmatch(r"-?\d{1,3}", cell) for column in columns for cell in column)
+    return bool(columns) if separator == ";" else mixed and separator != ","
 
 
 def _decode(path: Path, encoding: str) -> str:
@@ -80,18 +86,13 @@ def _without_remarks(text: str) -> tuple[str, np.ndarray]:
     return "".join([*pieces, text[end:]])[1:-1], np.flatnonzero(kept) + 1
 
 
-def _fields(line: str, separator: str) -> list[str]:
-    line = line.replace("\t", " ").strip(" ") if separator == " " else line
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-
-
 def _separator(lines: list[str], decimal: str | None) -> str:
     """The first separator that splits half the rows of data, unless blanks split them more cleanly."""
     sample = [line for line in lines if re.search(r"\d", line)]
     sample = sample[len(sample) // 2 :][-20:]
-    by_blanks = [_fields(line, " ") for line in sample]
+    by_blanks = [split_fields(line, " ") for line in sample]
     for separator in "\t;|,":
-        rows = [_fields(line, separator) for line in sample]
+        rows = [split_fields(line, separator) for line in sample]
         lone = separator == decimal and all(is_value(line.strip()) for line in sample)
         if 2 * sum(len(row) > 1 for row in rows) >= len(rows) and _clean(rows) >= _clean(by_blanks) and not lone:
             return separator
@@ -102,16 +103,12 @@ def _clean(rows: list[list[str]]) -> int:
     return sum(len(row) > 1 and all(is_value(cell) or is_missing(cell) for cell in row) for row in rows)
 
 
-def _usual_width(rows: list[list[str]]) -> int:
-    return statistics.mode([len(row) for row in rows if any(row)] or [1])
-
-
 def _names_in_remark(text: str, first_row: int, separator: str, width: int) -> list[str]:
     """NumPy, gnuplot and MATLAB users write the header as the last comment above the data."""
     above = text.split("\n", first_row - 1)[:-1] if first_row > 1 else []
     remark = next((line.strip() for line in reversed(above) if line.strip()), "")
     for line in (remark.lstrip("#%/ "), remark):
-        for names in (_fields(line, separator), _fields(line, " ")):
+        for names in (split_fields(line, separator), split_fields(line, " ")):
             if (
                 len(names) == width
                 and all(names)
@@ -135,7 +132,7 @@ def _without_footer(text: str, rows: np.ndarray, separator: str, notes: list[str
     end, count = len(text), len(rows)
     while count > 1:
         cut = text.rfind("\n", 0, end)
-        fields = _fields(text[cut + 1 : end], separator)
+        fields = split_fields(text[cut + 1 : end], separator)
         if is_footer(fields + [""] * (separator in ",;|")):
             notes.append(f"Passed over row {rows[count - 1]}, which stands below the data.")
         elif any(fields):
@@ -144,60 +141,13 @@ def _without_footer(text: str, rows: np.ndarray, separator: str, notes: list[str
     return text[:end], rows[:count]
 
 
-def _aligned(names: list[str], data: list[list[str]], width: int, separator: str) -> list[str]:
-    """Names over their columns, where the header has more or fewer fields than the data."""
-    if separator == " " and len(names) != width:
-        names = re.findall(r"\S+(?: [\[(]\S*[\])])?", " ".join(names))
-    if len(names) == width - 1 and names and any(row[-1] for row in data if len(row) == width):
-        return ["", *names]  # R leaves its column of row numbers unnamed
-    return [] if separator == " " and len(names) != width else names
-
-
-def _parse(
-    text: str, rows: np.ndarray, separator: str, names: list[str], head: list[list[str]], mark: str | None
-) -> pd.DataFrame:
-    """All the rows, by pandas. Only rows that end oddly are looked at again."""
-    named = max((j + 1 for j, name in enumerate(names) if name), default=0)
-    width = max(named, min(_usual_width(head), len(names))) if named else _usual_width(head)
-    spare = max(width, *map(len, head)) + 1
-    try:
-        body = pd.read_csv(
-            io.BytesIO(text.encode()), sep=r"\s+" if separator == " " else separator, header=None, names=range(spare),
-            skipinitialspace=True, skip_blank_lines=False, keep_default_na=False, na_values=list(MISSING),
-            decimal=mark if mark and mark != separator else ".", low_memory=False,
-            dtype=object if not mark and separator == ";" else None,  # 1.234 may turn out to be ambiguous
-        )  # fmt: skip
-    except pd.errors.ParserError:
-        _check_widths(text, rows, range(len(rows)), separator, names, width)
-        raise
-    while width > max(named, 1) and body[width - 1].isna().all():
-        width -= 1
-    odd = body.iloc[:, width:].notna().any(axis=1) | body[width - 1].isna()
-    if len(body) != len(rows):
-        _check_quotes(text, rows)
-    elif odd.any():
-        _check_widths(text, rows, np.flatnonzero(odd).tolist(), separator, names, width)
-    return body.iloc[:, :width]
-
-
-def _check_quotes(text: str, rows: np.ndarray) -> None:
-    for row, line in zip(rows, text.split("\n"), strict=True):
-        if line.count('"') % 2:
-            raise ValueError(f"row {row} opens a quotation mark and does not close it")
-
-
-def _check_widths(
-    text: str, rows: np.ndarray, positions: range | list[int], separator: str, names: list[str], width: int
-) -> None:
-    lines = text.split("\n")
-    for i in positions:
-        if lines[i].count(separator) == width - 1 and separator != " " and '"' not in lines[i]:
-            continue
-        _check_quotes(lines[i], rows[i : i + 1])
-        fields = _fields(lines[i], separator)
-        if not all(map(is_missing, fields[width:])) or (len(fields) < width and any(fields)):
-            column = min(len(fields), width)
-            name = f" ({names[column]})" if column < len(names) and names[column] else ""
-            raise ValueError(
-                f"row {rows[i]}, column {column + 1}{name}: the row has {len(fields)} fields, expected {width}"
-            )
+def _spaced_names(words: list[str], above: list[str], width: int, notes: list[str]) -> list[str]:
+    """Among blanks, a name may have several words: a unit in brackets, or any where wider gaps part the columns."""
+    line = next((line for line in above if split_fields(line, " ") == words), "")
+    readings = [words, re.split(r"\s{2,}|\t", line.strip()), re.findall(r"\S+(?: [\[(]\S*[\])])?", line)]
+    for count in (width, width - 1):
+        for names in readings:
+            if len(names) == count:
+                return names
+    notes.append(f"The header has {len(words)} words for {width} columns, so the columns go by their numbers.")
+    return []

@@ -9,7 +9,7 @@ import pandas as pd
 
 from canonjax import frames
 from canonjax.io.cells import is_missing, is_number
-from canonjax.io.clocks import bare_name, find_clock, read_clock
+from canonjax.io.clocks import bare_name, find_clock, plain_name, read_clock
 from canonjax.sampling import Locate, regular_grid
 
 
@@ -87,8 +87,8 @@ def _column(role: str, item: str, names: list[str]) -> list[int]:
     span = re.fullmatch(r"(\d+)(?:\s*[-:]\s*(\d+))?", item)
     if span and 1 <= int(span[1]) <= int(span[2] or span[1]) <= len(names):
         return list(range(int(span[1]) - 1, int(span[2] or span[1])))
-    for spelling in (str, str.casefold, bare_name):
-        wanted = item if spelling is str else item.casefold()
+    for spelling in (str, plain_name, bare_name):
+        wanted = item if spelling is str else plain_name(item)
         matches = [j for j, name in enumerate(names) if spelling(name) == wanted]
         if len(matches) == 1:
             return matches

@@ -64,6 +64,13 @@ def test_a_table_without_names_loses_no_row(read, top):
     assert_array_equal(table["column 1"], [np.nan] * (not top) + [1.5, 2.5, 3.5])
 
 
+def test_remarks_may_be_left_out_of_rows_and_names_may_hold_blanks(read):
+    assert read("u,y,remark\n1,2\n3,4,valve opened\n5,6\n")["y"].tolist() == [2, 4, 6]
+    assert list(read("Flow rate   Tank level\n0.5 0.25\n0.1 0.3\n").columns) == ["Flow rate", "Tank level"]
+    assert list(read('"u" "y"\n"1" 0.5 0.25\n"2" 0.1 0.3\n').columns) == ["column 1", "u", "y"]
+    assert read("0,1\n0.1,0.5\n0.2,0.25\n")["column 2"].tolist() == [1, 0.5, 0.25]
+
+
 def test_a_column_that_starts_late_is_kept(read):
     for top in ("", "u,y\n"):
         table = read(top + "0.5,\n" * 400 + "0.5,2.5\n")
@@ -110,6 +117,7 @@ def test_changing_offsets_from_utc_are_applied(read):
         ),
         ("u;y\n1.234;5\n987;6\n", "row 2.*'1.234'.*--decimal", {"decimal": ","}, 1234),
         ("u\ty\n1,234\t5\n987\t6\n", "row 2.*'1,234'.*--decimal", {"decimal": ","}, 1.234),
+        ("u\ty\n1.234\t5\n987\t6\n", "row 2.*'1.234'.*--decimal", {"decimal": "."}, 1.234),
         ("y\n1,5\n2,25\n", "row 2.*'1,5'.*--decimal", {"decimal": ","}, 1.5),
         ("°C\n1.5\n".encode("cp1252"), "--encoding", {"encoding": "cp1252"}, 1.5),
         ("y\n1.5\n".encode("utf-16"), "--encoding", {"encoding": "utf-16"}, 1.5),
@@ -131,6 +139,7 @@ def test_what_is_ambiguous_is_asked_for(read, text, message, options, first):
         ("y\n#DIV/0!\n3\n4\n", r"row 2, column 1 \(y\)"),
         ("u;y\n1,5;2\n1.5;3\n", r"row 3, column 1 \(u\).*decimal mark"),
         ("u y z\n1 2 3\n4 5\n6 7 8\n", r"row 3, column 3 \(z\)"),
+        ("u,y\n1,2\n3,4\n5", r"row 4, column 2 \(y\)"),
         ("u,y\n1,2\n3,4,5\n6,7\n", "row 3, column 3"),
         ("u,y\n" + "1,2\n" * 400 + "3,4,5,6,7\n", "row 402, column 3"),
         ('u,y\n1,2\n3,"4\n5,6\n', "row 3 opens a quotation"),
