@@ -1,5 +1,6 @@
 """The Fisher information of any likelihood, as an average over simulated experiments, and the bound it sets."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +35,7 @@ def fisher_information(loglik: LogLikelihood, params: Any, draws: Any, *, method
             "method='hessian' can do with one"
         )
     # Traced afresh on each call: a cached trace would miss changes to the data that loglik refers to.
-    information, finite, centred = jax.jit(lambda *arrays: _average(loglik, *arrays, method))(params, draws)
+    information, finite, centred = jax.jit(functools.partial(_average, loglik, method=method))(params, draws)
     if not is_traced(information) and not finite:
         raise ValueError("loglik and its derivatives must be finite at params for all draws, found NaN or infinity")
     if not is_traced(information) and not centred:

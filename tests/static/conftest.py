@@ -10,9 +10,10 @@ import pytest
 @pytest.fixture(autouse=True, scope="module")
 def quick_compilation():
     """These tests spend their time compiling, not running."""
+    before = jax.config.values["jax_disable_most_optimizations"]
     jax.config.update("jax_disable_most_optimizations", True)
     yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture
