@@ -47,11 +47,13 @@ def records_from_frames(y: Any, u: Any = None, *, check: bool = True) -> Records
     y_values, u_values, indexes, steps = zip(*placed, strict=True)
     u_arrays = None if u is None else list(u_values) if several else u_values[0]
     records = records_from_arrays(list(y_values) if several else y_values[0], u_arrays)
-    return replace(records, labels=Labels(outputs, inputs, _common_step(steps)), index=indexes)
+    return replace(records, labels=Labels(outputs, inputs, _common_step(steps, indexes)), index=indexes)
 
 
 def future_index(index: pd.Index, steps: int) -> pd.Index:
     """The `steps` stamps that follow a record's last."""
+    if len(index) == 1 and index.dtype.kind in "mMf" and getattr(index, "freq", None) is None:
+        raise ValueError(f"index holds the single time {index[0]}, expected two or more to show the step")
     grid = regular_grid(index)
     return grid.stamps(len(grid) + as_count("steps", steps, least=0))[len(grid) :]
 
@@ -87,6 +89,8 @@ def resample(frame: Any, step: Any, locate: Locate = row_from_zero) -> Any:
     if times.dtype.kind in "mM":
         return frame.set_axis(times).sort_index().resample(rule).mean()
     ratio = times.to_numpy() / length
+    if np.abs(ratio).max() > 2**52:
+        raise ValueError(f"the resampling step {step} is below the precision of times as large as {abs(times).max():g}")
     bins = np.floor(ratio + 1e-9 + 4 * np.spacing(np.abs(ratio))).astype(int)
     means = frame.groupby(bins).mean().reindex(range(bins.min(), bins.max() + 1))
     return means.set_axis(pd.Index(means.index * length, name=times.name))
@@ -221,7 +225,14 @@ def _match(y_index: pd.Index, u_index: pd.Index) -> np.ndarray:
     return found
 
 
-def _common_step(steps: tuple[float | None, ...]) -> float | None:
+def _common_step(steps: tuple[float | None, ...], indexes: tuple[pd.Index, ...]) -> float | None:
+    dated = [index for index in indexes if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex) and len(index) > 1]
+    if None in steps and len(dated) > 1:
+        # Calendar steps vary in length, so only days, weeks, months and quarters can be told apart.
+        starts = [index.to_timestamp() if isinstance(index, pd.PeriodIndex) else index for index in dated]
+        shortest = [(index[1:] - index[:-1]).min() for index in starts]
+        if max(shortest) > 1.5 * min(shortest):
+            raise ValueError(f"the records' steps range from {min(shortest)} to {max(shortest)}, expected one step")
     known = [(i, step) for i, step in enumerate(steps) if step is not None]
     for i, step in known:
         if abs(step / known[0][1] - 1) > _SAME_RATE:

@@ -127,6 +127,15 @@ def test_lists_match_columns_by_name_and_mix_with_arrays():
         as_records([series([0, 0.1, 0.2]), series([0, 0.2, 0.4])])
 
 
+def test_calendar_steps_must_agree_and_be_known():
+    months, quarters = (series(INDEXES[kind][0]) for kind in ("month ends", "quarters"))
+    assert as_records([months, months.iloc[3:]]).lengths == [40, 37]
+    with pytest.raises(ValueError, match="steps range from"):
+        as_records([months, quarters])
+    with pytest.raises(ValueError, match="single time"):
+        future_index(pd.Index([0.5]), 2)
+
+
 def test_nullable_columns_work():
     kinds = {"a": "Int64", "b": "Float32", "c": "boolean", "d": object}
     frame = pd.DataFrame({name: pd.array([1, pd.NA, 0], dtype=kind) for name, kind in kinds.items()})

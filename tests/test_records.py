@@ -1,4 +1,3 @@
-import subprocess
 import sys
 
 import jax
@@ -58,6 +57,7 @@ def test_delayed_inputs_start_at_rest():
     assert_array_equal(jax.jit(lambda u: driving_inputs(as_records(u, u).u[0], offset, (0, 1, 7)))(u), expected)
 
 
-def test_arrays_do_not_import_pandas():
-    code = "import sys, canonjax.records as r; r.as_records([1, 2]); sys.exit('pandas' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_arrays_need_no_pandas(monkeypatch):
+    for module in ("pandas", "canonjax.frames"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert as_records([np.ones(2)], [1, 2]).lengths == [2]

@@ -83,7 +83,8 @@ def _whole_days(dates: pd.Series) -> bool:
 
 
 def _steps(column: pd.Series) -> np.ndarray:
-    return np.diff(column.dropna().to_numpy(dtype=float))
+    values = column.dropna().to_numpy(dtype=float)
+    return np.diff(values[np.isfinite(values)])
 
 
 def _ticks(column: pd.Series) -> bool:

@@ -60,14 +60,19 @@ def _holds_values(column: pd.Series) -> bool:
 
 
 def _read_csv(text: str, separator: str, width: int, first: list[str], decimal: str | None) -> pd.DataFrame:
+    dated = [j for j, cell in enumerate(first) if _ISO_DATE.fullmatch(cell)]
     # A column with a bad cell comes back as text, or mixed, and its cell is named later.
     with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
-        return pd.read_csv(
+        body = pd.read_csv(
             io.BytesIO(text.encode()), sep=r"\s+" if separator == " " else separator, header=None, names=range(width),
             skipinitialspace=True, skip_blank_lines=False, keep_default_na=False, na_values=list(MISSING),
             decimal=decimal if decimal and decimal != separator else ".", dtype=None if decimal else object,
-            parse_dates=[j for j, cell in enumerate(first) if _ISO_DATE.fullmatch(cell)], date_format="ISO8601",
+            parse_dates=dated, date_format="ISO8601",
         )  # fmt: skip
+    for j in dated:
+        if body[j].dtype.kind != "M":
+            body[j] = body[j].map(str, na_action="ignore")
+    return body
 
 
 def _check_quotes(text: str, rows: np.ndarray) -> None:

@@ -104,7 +104,7 @@ def _numbers_the_columns(head: list[list[str]]) -> bool:
     counting = any(first == [str(j + origin) for j in range(len(first))] for origin in range(1 + labelled))
     below = [cell for row in head[1:6] for cell in row[-len(first) :]]
     leading = pd.to_numeric([row[0] for row in head[:4] if row], errors="coerce")
-    if len(leading) > 2 and np.allclose(np.diff(leading, 2), 0, atol=1e-9 * abs(leading[1])):
+    if len(leading) > 2 and np.isfinite(leading).all() and np.allclose(np.diff(leading), leading[1], atol=0):
         return False  # the first of a column of times
     return counting and len(first) > 1 and bool(below) and not any(cell.lstrip("-").isdigit() for cell in below)
 
