@@ -2,12 +2,18 @@
 
 import numpy as np
 
+from canonjax.arrays import Array
 from canonjax.kalman.system import System
 
 _SINGULAR = (
     "the innovations' covariance Sigma_e is singular: the model predicts some combination of the outputs exactly. "
     "Add noise to R, or drop the duplicated output"
 )
+
+
+def is_singular(weight: Array, variances: Array) -> Array:
+    """For each output, whether the others leave of its innovation's variance only rounding."""
+    return weight.diagonal(axis1=-2, axis2=-1) * variances > 1e14
 
 
 def why_no_steady_state(system: System) -> str:

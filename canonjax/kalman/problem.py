@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+import jax
 import numpy as np
 
 from canonjax.arrays import Array, is_traced, namespace
 from canonjax.kalman.system import System
 from canonjax.model import Model, require_one_model
 from canonjax.records import Records, as_records, driving_inputs, split_records
+
+_SYSTEMS: WeakKeyDictionary[Model, System] = WeakKeyDictionary()
 
 
 class Problem(NamedTuple):
@@ -21,10 +25,14 @@ class Problem(NamedTuple):
 
 def system_of(model: Model) -> System:
     """The model's system, with no widening where that is known to be zero."""
-    system = System.of(model)
-    if is_traced(system.widening) or np.asarray(system.widening).any():
+    if (system := _SYSTEMS.get(model)) is not None:
         return system
-    return system._replace(widening=None)
+    system = System.of(model)
+    if not is_traced(system.widening) and not np.asarray(system.widening).any():
+        system = system._replace(widening=None)
+    if not is_traced(model) and all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model)):  # immutable
+        _SYSTEMS[model] = system = jax.tree.map(np.asarray, system)
+    return system
 
 
 def checked_records(model: Model, y: Any, u: Any) -> Records:
@@ -68,9 +76,12 @@ def given_inputs(name: str, model: Model, u: Any, steps: int, count: int) -> Arr
     return inputs
 
 
-def pose(model: Model, records: Records) -> Problem:
+def pose(model: Model, records: Records, own: bool = False) -> Problem:
+    """With `own`, the problem shares no memory with the user's arrays."""
     y_offset = namespace(model.y_offset).asarray(model.y_offset)
-    y = each(lambda y: y - y_offset, records.y)
+    y = each(lambda y: y - y_offset, records.y) if own or is_traced(y_offset) or y_offset.any() else records.y
+    if not model.n_inputs:
+        return Problem(system_of(model), y, records.u)
     return Problem(system_of(model), y, each(lambda u: driving_inputs(u, model.u_offset, model.delay), records.u))
 
 

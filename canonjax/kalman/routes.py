@@ -1,57 +1,146 @@
-"""Which way a problem takes through the recursions."""
+"""Which way a problem takes through the recursions.
+
+Under jit, vmap or grad each record is one segment. Known numbers go as a stream, or in batches if many are short.
+"""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from canonjax.arrays import Array, is_traced, namespace
-from canonjax.kalman.faults import why_no_likelihood, why_no_steady_state
-from canonjax.kalman.prior import with_prior
+from canonjax.kalman.faults import why_no_likelihood
+from canonjax.kalman.parallel import PARALLEL
+from canonjax.kalman.prior import known_start, traced_steady_gain, with_prior
 from canonjax.kalman.problem import Problem
 from canonjax.kalman.scan import SEQUENTIAL, Scans
 from canonjax.kalman.segment import Segment, filled, filtered, run_backward, run_forward, smoothed
-from canonjax.kalman.system import System
+from canonjax.kalman.stream import Stream
+from canonjax.kalman.system import Gain, System, predict
+
+# Records go in batches if at least this many are of about one length, and no longer than this.
+_MANY = 8
+_SHORT = 512
+# Samples times (states + outputs)^2 in one batch.
+_BATCH = 1 << 20
 
 
 class Solution(NamedTuple):
-    loglik: Array  # summed over the records
-    x: Any  # each record's prediction of the state after its end
+    loglik: Any
+    x: Any  # the prediction of the state after the end
     P: Any
-    moments: tuple[Any, ...]  # each a stack or a list of records, as y was
+    moments: Any
 
 
 def solve(problem: Problem, wanted: Callable | None = None, parallel: bool | None = None) -> Solution:
-    """`wanted` is `filtered`, `smoothed` or `filled`, or None for no moments."""
-    system, y, u = problem
-    xp, stacked = namespace(problem), not isinstance(y, list)
-    lengths = np.full(len(y), y.shape[1]) if stacked else np.array([len(record) for record in y])
-    y, u = (_padded(part, lengths.max() + 1) for part in (y, u))
+    """`wanted` is `filtered`, `smoothed` or `filled`, or None for no moments.
+
+    The log-likelihood is summed over the records. Each of the moments is a stack or a list of them, as y was.
+    """
+    if parallel not in (None, True, False):
+        raise ValueError(f"parallel must be True, False or None, found {parallel!r}")
+    if parallel is None:
+        parallel = len(problem.y) < _MANY and jax.default_backend() != "cpu"
+    traced = is_traced(problem)
+    with np.errstate(all="ignore"):
+        parts = list((_traced_parts if traced else _known_parts)(problem, wanted, parallel))
+    loglik = sum(part.loglik for _, part in parts)
+    if not traced and not np.isfinite(loglik):
+        raise ValueError(why_no_likelihood(problem.system))
+    fields = [(part.x, part.P, *part.moments) for _, part in parts]
+    gathered = [_gather(problem.y, [rows for rows, _ in parts], field) for field in zip(*fields, strict=True)]
+    x, P, *moments = gathered
+    if isinstance(problem.y, list):
+        moments = [[values[: len(y)] for values, y in zip(part, problem.y, strict=True)] for part in moments]
+    return Solution(loglik if traced else np.float64(loglik), x, P, moments)
+
+
+def _gather(y: Any, rows: list[Any], parts: tuple[Array, ...]) -> Any:
+    """The parts' records, in y's order and kind of collection."""
+    if not isinstance(y, list):
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    records = {
+        i: values for numbers, part in zip(rows, parts, strict=True) for i, values in zip(numbers, part, strict=True)
+    }
+    return [records[i] for i in range(len(y))]
+
+
+def _by_length(y: Any) -> dict[int, np.ndarray]:
+    """The records' numbers, under the power of two that holds them."""
+    lengths = np.array([len(record) for record in y]) if isinstance(y, list) else np.full(len(y), y.shape[1])
+    sizes = np.maximum(1 << np.frexp(lengths)[1].astype(int), 32)
+    return {size: np.flatnonzero(sizes == size) for size in set(sizes.tolist())}
+
+
+def _known_parts(problem: Problem, wanted: Callable | None, parallel: bool) -> Iterator[tuple[Any, Solution]]:
+    system, settled = known_start(problem.system)
+    for size, rows in _by_length(problem.y).items() if len(problem.y) >= _MANY else [(0, np.arange(len(problem.y)))]:
+        if len(rows) < _MANY or size > _SHORT or parallel:
+            for i in rows:
+                loglik, x, P, moments = Stream(system, settled, problem.y[i], problem.u[i], wanted, parallel).run()
+                yield [i], Solution(loglik, x[None], P[None], [part[None] for part in moments])
+            continue
+        fitting = max(_BATCH // (size * len(system.noise) ** 2), 1)
+        count = min(fitting, next(count for count in (16, 128, 1024) if count == 1024 or len(rows) <= 3 * count))
+        for batch in np.split(rows, range(count, len(rows), count)):
+            data = _segments(problem, np.resize(batch, count), size)
+            ending, moments = jax.tree.map(np.asarray, _whole(system, data, wanted, SEQUENTIAL))
+            loglik, x, P = (part[: len(batch)] for part in (ending.loglik, ending.x, ending.P))
+            yield batch, Solution(loglik.sum(), x, P, [part[: len(batch), : data.length.max()] for part in moments])
+
+
+def _traced_parts(problem: Problem, wanted: Callable | None, parallel: bool) -> Iterator[tuple[Any, Solution]]:
+    for rows in _by_length(problem.y).values():
+        longest = max(len(problem.y[i]) for i in rows) if isinstance(problem.y, list) else problem.y.shape[1]
+        data, system = _segments(problem, rows, longest + 1), problem.system
+        scans = PARALLEL if parallel else SEQUENTIAL
+        # The filter's moments are differentiable in a widening of zero only once that has joined P0.
+        if system.P0 is None and (wanted is not filtered or system.widening is None):
+            system = system._replace(P0=traced_steady_gain(system).P)
+            scans = scans._replace(gains=_constant if data.seen.ndim == 2 else _constant_if_complete(scans))
+        else:
+            system = with_prior(system)
+        ending, moments = _whole(system, data, wanted, scans)
+        yield rows, Solution(ending.loglik.sum(), ending.x, ending.P, [part[:, :longest] for part in moments])
+
+
+def _segments(problem: Problem, rows: np.ndarray, size: int) -> Segment:
+    """Records padded to one size. `seen` and `length` lack the leading axis where all are known to share them."""
+    y, u = (_padded(part, rows, size) for part in (problem.y, problem.u))
+    lengths = np.array([len(problem.y[i]) for i in rows] if isinstance(problem.y, list) else [problem.y.shape[1]])
     missing = namespace(y).isnan(y)
     seen = ~missing if is_traced(y) or missing.any() else np.ones(y.shape[1:], bool)
-    ending, moments = _whole(system, Segment(namespace(y).where(missing, 0.0, y), u, seen, lengths), wanted, SEQUENTIAL)
-    ending, moments = jax.tree.map(xp.asarray, (ending, moments))
-    if not is_traced(ending) and not np.isfinite(ending.loglik).all():
-        bad_start = system.P0 is None and not np.isfinite(jax.jit(with_prior)(system).P0).all()
-        raise ValueError((why_no_steady_state if bad_start else why_no_likelihood)(system))
-    moments = [part[:, :-1] if stacked else [a[:N] for a, N in zip(part, lengths, strict=True)] for part in moments]
-    return Solution(ending.loglik.sum(), ending.x, ending.P, tuple(moments))
+    return Segment(namespace(y).where(missing, 0.0, y), u, seen, lengths if np.ptp(lengths) else lengths[0])
 
 
-def _padded(records: Any, size: int) -> Array:
-    xp = namespace(records)
-    if isinstance(records, list):
-        return xp.stack([xp.pad(record, ((0, size - len(record)), (0, 0))) for record in records])
-    return xp.pad(records, ((0, 0), (0, size - records.shape[1]), (0, 0)))
+def _padded(records: Any, rows: np.ndarray, size: int) -> Array:
+    if not isinstance(records, list):
+        chosen = records if is_traced(records) else records[rows]
+        return namespace(records).pad(chosen, ((0, 0), (0, size - records.shape[1]), (0, 0)))
+    chosen = [records[i] for i in rows]
+    if is_traced(chosen):
+        return jnp.stack([jnp.pad(record, ((0, size - len(record)), (0, 0))) for record in chosen])
+    padded = np.zeros((len(rows), size, chosen[0].shape[1]))
+    padded[np.arange(size) < np.array([len(record) for record in chosen])[:, None]] = np.concatenate(chosen)
+    return padded
+
+
+def _constant(system: System, P: Array, seen: Array) -> Gain:
+    """The gains of a complete record that starts in the steady state."""
+    return Gain(*(jnp.broadcast_to(part, (len(seen), *part.shape)) for part in predict(system, P)[0]))
+
+
+@functools.cache
+def _constant_if_complete(scans: Scans) -> Callable[[System, Array, Array], Gain]:
+    return lambda system, P, seen: lax.cond(seen.all(), _constant, scans.gains, system, P, seen)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _whole(system: System, data: Segment, wanted: Callable | None, scans: Scans) -> tuple:
-    system = with_prior(system)
-
     def one_record(data: Segment) -> tuple:
         passed, ending = run_forward(system, data, scans)
         if wanted in (smoothed, filled):
@@ -59,4 +148,8 @@ def _whole(system: System, data: Segment, wanted: Callable | None, scans: Scans)
             return ending, wanted(system, data, run_backward(system, data, passed, later, scans))
         return ending, filtered(system, data, passed) if wanted else ()
 
-    return jax.vmap(one_record, (Segment(0, 0, 0 if data.seen.ndim == 3 else None, 0),))(data)
+    if len(data.y) == 1:  # vmap would turn each cond into both its branches
+        alone = Segment(data.y[0], data.u[0], data.seen.reshape(data.y.shape[1:]), data.length)
+        return jax.tree.map(lambda part: part[None], one_record(alone))
+    axes = Segment(0, 0, 0 if data.seen.ndim == 3 else None, 0 if data.length.ndim else None)
+    return jax.vmap(one_record, (axes,))(data)

@@ -11,14 +11,12 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from canonjax.arrays import Array
+from canonjax.kalman.faults import is_singular
 from canonjax.kalman.first_state import widen
 from canonjax.kalman.roots import root
 from canonjax.kalman.scan import Forward, Scans, backward, forward, shifted
 from canonjax.kalman.system import System, innovation_covariance
 from canonjax.linalg import mm, mv, sandwich, symmetric
-
-# An innovation whose variance falls by this factor, given the other outputs, is singular to rounding.
-_SINGULAR = 1e14
 
 
 class Segment(NamedTuple):
@@ -45,8 +43,7 @@ def run_forward(system: System, data: Segment, scans: Scans) -> tuple[Forward, E
     passed = forward(system, system.P0, data.y, data.u, data.seen, data.inside, scans)
     gains, at = passed.gains, data.length
     variances = (mm(system.H, gains.P) * system.H).sum(-1) + jnp.diagonal(system.noise)[system.order :]
-    sharpness = jnp.diagonal(gains.weight, axis1=1, axis2=2) * variances
-    loglik = jnp.where(jnp.any((sharpness > _SINGULAR) & data.inside[:, None]), jnp.nan, passed.loglik)
+    loglik = jnp.where(jnp.any(is_singular(gains.weight, variances) & data.inside[:, None]), jnp.nan, passed.loglik)
     doubt = jnp.zeros_like(system.P0)
     if system.widening is not None:
         doubt = symmetric(sandwich(passed.response[at], passed.first.cov))
