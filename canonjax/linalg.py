@@ -1,18 +1,20 @@
 """Linear algebra on small matrices. Every trick that depends on the size or the back end lives here."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 
 from canonjax.arrays import Array
 
 # Below these sizes a call into BLAS or LAPACK costs more than the arithmetic, and XLA fuses plain sums instead.
 _UNROLLED_INNER = 12
 _UNROLLED_VOLUME = 1500
-_UNROLLED_INVERSE = 6
+_UNROLLED_SWEEP = 4
+_LARGEST_SWEEP = 64
 
 
 def mm(*matrices: Array) -> Array:
@@ -51,17 +53,55 @@ def symmetric(matrix: Array) -> Array:
 def invert_positive(matrix: Array) -> tuple[Array, Array]:
     """The inverse and log-determinant of one symmetric matrix. The latter is not finite unless it is positive."""
     size = len(matrix)
-    if size > _UNROLLED_INVERSE:
+    if size > _LARGEST_SWEEP:
         root = jnp.linalg.cholesky(matrix)
-        half = solve_triangular(root, jnp.eye(size), lower=True)
+        half = lax.linalg.triangular_solve(root, jnp.eye(size), left_side=True, lower=True)
         return half.T @ half, 2 * jnp.log(jnp.diagonal(root)).sum()
-    logdet = 0.0
-    for k in range(size):  # Gauss-Jordan elimination, as symmetric sweeps
+
+    def sweep(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:  # Gauss-Jordan, kept symmetric
+        swept, logdet = state
         here = jnp.arange(size) == k
-        pivot, column = matrix[k, k], jnp.where(here, -1.0, matrix[k])
-        matrix = jnp.where(here[:, None] | here, 0.0, matrix) - column[:, None] * column / pivot
-        logdet += jnp.log(pivot)
-    return -matrix, logdet
+        pivot, column = swept[k, k], jnp.where(here, -1.0, swept[k])
+        return jnp.where(here[:, None] | here, 0.0, swept) - column[:, None] * column / pivot, logdet + jnp.log(pivot)
+
+    state = matrix, jnp.zeros(())
+    if size > _UNROLLED_SWEEP:
+        state = lax.fori_loop(0, size, sweep, state)
+    else:
+        state = functools.reduce(lambda state, k: sweep(k, state), range(size), state)
+    return -state[0], state[1]
+
+
+@jax.jit
+def solve(matrix: Array, right: Array) -> tuple[Array, Array]:
+    """The solution and log |det| of one small system, by Gauss-Jordan elimination with partial pivoting."""
+    rows = jnp.arange(len(matrix))
+
+    def eliminate(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        table, logdet = state
+        best = jnp.argmax(jnp.where(rows >= k, jnp.abs(table[:, k]), -1.0))
+        leading = table[best]
+        table = jnp.where((rows == best)[:, None], table[k], table)
+        scaled = leading / leading[k]
+        table = jnp.where((rows == k)[:, None], scaled, table - table[:, k, None] * scaled)
+        return table, logdet + jnp.log(jnp.abs(leading[k]))
+
+    table, logdet = lax.fori_loop(0, len(rows), eliminate, (jnp.hstack([matrix, right]), jnp.zeros(())))
+    return table[:, len(rows) :], logdet
+
+
+def one_by_one(function: Callable) -> Callable:
+    """Under vmap on a CPU, loop over the batch. For work that calls LAPACK, and is not differentiated.
+
+    Batched LAPACK calls wait for XLA's thread pool, which deadlocks once every thread of the pool is in such a call.
+    """
+
+    @functools.wraps(function)
+    def chosen(*arguments: Any) -> Any:
+        on_cpu = jax.default_backend() == "cpu"
+        return (jax.custom_batching.sequential_vmap(function) if on_cpu else function)(*arguments)
+
+    return chosen
 
 
 def stein(A: Array, C: Array, terms: int | None = None) -> Array:

@@ -8,10 +8,9 @@ recursion, where it would cancel all the digits of a precise measurement.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax.scipy.linalg import lu_factor, lu_solve
 
 from canonjax.arrays import Array
-from canonjax.linalg import mm, symmetric
+from canonjax.linalg import mm, solve, symmetric
 
 
 class FirstState(NamedTuple):
@@ -36,9 +35,8 @@ def widen(r: Array, W: Array, widening: Array | None) -> FirstState:
     n = len(W)
     # Pivoting needs the states in comparable units.
     scale = jnp.sqrt(jnp.where(jnp.diagonal(W) > 0, jnp.diagonal(W), 1.0))[:, None]
-    factors = lu_factor(jnp.eye(n) + mm(W, widening) / scale * scale.T)
-    solved = scale * lu_solve(factors, jnp.hstack([r.T, W, jnp.eye(n)]) / scale)
+    solved, logdet = solve(jnp.eye(n) + mm(W, widening) / scale * scale.T, jnp.hstack([r.T, W, jnp.eye(n)]) / scale)
+    solved *= scale
     r, W, shrink = solved[:, : -2 * n].T, solved[:, -2 * n : -n], solved[:, -n:]
     shift = mm(r, widening)
-    logdet = jnp.log(jnp.abs(jnp.diagonal(factors[0]))).sum()
     return FirstState(shift, symmetric(mm(widening, shrink)), r, symmetric(W), len(r) * logdet + jnp.sum(shift * r))

@@ -8,7 +8,7 @@ from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.system import Gain, System, innovation_covariance, predict
-from canonjax.linalg import mm, powers, sandwich, stein, symmetric
+from canonjax.linalg import mm, powers, sandwich, solve, stein, symmetric
 
 # Newton's method squares the error, so this change leaves only rounding.
 _SETTLED = 1e-8
@@ -71,7 +71,7 @@ def _upper_bound(system: System) -> Array:
 
     def double(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, A, G, X = state
-        solved = jnp.linalg.solve(jnp.eye(n) + mm(G, X), jnp.hstack([A, G]))
+        solved, _ = solve(jnp.eye(n) + mm(G, X), jnp.hstack([A, G]))
         ahead, spread = solved[:, :n], solved[:, n:]
         return count + 1, mm(A, ahead), symmetric(G + sandwich(A, spread)), symmetric(X + mm(A.T, X, ahead))
 

@@ -1,0 +1,120 @@
+"""The information matrix of a record, from the lag sums of its predictor's signals [x; u; e].
+
+It is the Gauss-Newton matrix of the steady-state prediction errors, so it is positive semidefinite, needs no stable F,
+holds under feedback, and costs nothing that grows with the record.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from canonjax.arrays import Array
+from canonjax.kalman.expectation import Expectation
+from canonjax.kalman.system import System
+from canonjax.linalg import mm, persistence, powers, sandwich, stein, symmetric
+
+
+class Information(NamedTuple):
+    matrix: Array
+    # The part of it from lag 0, for theta alone. It stands for EM's complete-data information, but stays finite
+    # where the noise is singular.
+    complete: Array
+    sensitivity: Array  # the covariance of s: how visible a disturbance of each equation is
+
+
+def information(system: System, expected: Expectation, directions: System) -> Information:
+    """Along `directions`: changes of the system's arrays, stacked on a leading axis."""
+    gain, signals, H = expected.steady, expected.signals, system.H
+    (m, n), (records, lags, q), N = H.shape, signals.head.shape, signals.samples
+    count = len(directions.theta)
+    A = _forgetting(gain.A, lags, N / records)
+    A_powers = powers(A, lags)
+    pull = mm(H.T, gain.weight)
+    W = symmetric(stein(A.T, mm(pull, H)))
+    square = symmetric(signals.sums[0])
+
+    d_P, d_K, d_Sigma = _steady_tangents(system, expected, directions, A)
+    # The errors change by -(H dx + direct signals), where dx[k+1] = A dx[k] + drive signals[k].
+    direct = directions.theta[:, n:]
+    own_drive = directions.theta[:, :n] - _left(gain.K, direct)
+    drive = jnp.concatenate([own_drive, d_K], axis=-1)
+    weighted_direct, weighted_drive = _left(gain.weight, direct), _left(W, drive)
+    ahead = jnp.pad(_left(H.T, weighted_direct), ((0, 0), (0, 0), (0, m))) + _left(A.T, weighted_drive)
+    kernel = jnp.tensordot(A_powers, signals.sums[1:], (0, 0)).transpose(0, 2, 1, 3).reshape(n * q, n * q)
+    lagged = weighted_drive @ square + 2 * (ahead.reshape(count, -1) @ kernel).reshape(count, n, q)
+    from_outputs = _inner(weighted_direct @ square[:-m, :-m], direct)
+    scaled = _left(gain.weight, d_Sigma)
+    matrix = from_outputs + _inner(lagged, drive) + N / 2 * _inner(scaled, scaled.mT)
+
+    # The lag sums run on past each record's end, and know nothing of its first state.
+    last = jnp.einsum("pjl,rijl->pri", drive, jnp.einsum("dij,rdl->rijl", A_powers, signals.tail))
+    matrix -= _inner(last @ W, last)
+    if system.P0 is not None or system.widening is not None:
+        first = jnp.einsum("pjl,rjil->pri", ahead, jnp.einsum("dji,rdl->rjil", A_powers, signals.head))
+        whole = _power(A, N / records)
+        first -= last @ mm(W, whole)
+        matrix += _first_state_part(system, expected, directions, first, d_P, W - sandwich(whole.T, W))
+
+    complete = from_outputs + _inner(weighted_drive[..., :-m] @ square[:-m, :-m], own_drive)
+    through = jnp.vstack([jnp.eye(n), -gain.K.T])
+    return Information(symmetric(matrix), symmetric(complete), sandwich(through, W).at[n:, n:].add(gain.weight))
+
+
+def _steady_tangents(system: System, expected: Expectation, directions: System, A: Array) -> tuple[Array, Array, Array]:
+    """The changes of P, K and Sigma_e."""
+    gain, n = expected.steady, system.order
+    states = system.theta[:, :n]
+    half = directions.theta[..., :n] @ mm(gain.P, states.T)
+    joint = directions.noise + half + half.mT
+    through = jnp.hstack([jnp.eye(n), -gain.K])
+    d_P = _stein_many(A, _left(through, joint @ through.T))
+    joint = joint[..., n:] + _left(states, d_P @ system.H.T)
+    return d_P, _left(through, joint) @ gain.weight, joint[:, n:]
+
+
+def _first_state_part(
+    system: System, expected: Expectation, directions: System, first: Array, d_P: Array, W: Array
+) -> Array:
+    """What the unknown first state absorbs, and what the records say of its mean and covariance."""
+    posterior, records = expected.first, first.shape[1]
+    part = -_inner(first @ posterior.cov, first)
+    if system.P0 is not None:
+        shared = first.sum(1) @ (jnp.eye(len(W)) - mm(posterior.cov, W))
+        part += (records * directions.x0 @ posterior.W + 2 * shared) @ directions.x0.T
+        scaled = _left(posterior.W, directions.P0 - d_P)
+        part += records / 2 * _inner(scaled, scaled.mT)
+    return part
+
+
+def _forgetting(A: Array, lags: int, length: Array) -> Array:
+    """A, shrunk just enough that its sums converge, and that the lags hold them if the record is longer."""
+    left = persistence(_power(A, lags))
+    within_lags = jnp.where(lags < length, (1e-9 / (left + 1e-300)) ** (0.5 / lags), 1.0)
+    within_record = (0.9 / (left + 1e-300)) ** (0.5 / lags)
+    return A * jnp.minimum(1.0, jnp.minimum(within_lags, within_record))
+
+
+def _power(A: Array, exponent: Array) -> Array:
+    def square(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        left, base, result = state
+        return left // 2, mm(base, base), jnp.where(left % 2 == 1, mm(result, base), result)
+
+    return lax.while_loop(lambda state: state[0] > 0, square, (jnp.asarray(exponent, int), A, jnp.eye(len(A))))[2]
+
+
+def _stein_many(A: Array, stack: Array) -> Array:
+    def double(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, power, total = state
+        return count + 1, mm(power, power), total + (total @ power.T).mT @ power.T
+
+    return lax.while_loop(lambda state: (state[0] < 40) & (jnp.abs(state[1]).max() > 1e-10), double, (0, A, stack))[2]
+
+
+def _left(matrix: Array, stack: Array) -> Array:
+    """matrix @ stack, as one large product."""
+    return (stack.mT @ matrix.T).mT
+
+
+def _inner(a: Array, b: Array) -> Array:
+    return a.reshape(len(a), -1) @ b.reshape(len(b), -1).T
