@@ -26,27 +26,38 @@ def why_no_steady_state(system: System) -> str:
 
 
 def why_no_likelihood(system: System) -> str:
-    if (pole := hidden_pole(system)) is not None and abs(pole) > 1:
+    if (pole := hidden_pole(system)) is not None and abs(pole) > 1 + 1e-4:
         return f"the filter overflows: the outputs do not show the mode at {pole:.4g}, so (F, H) is not detectable"
-    if np.linalg.eigvalsh(_correlations(system.noise[system.order :, system.order :])).min() > 1e-12:
+    if len(_directions(system.noise[system.order :, system.order :])) == len(system.H):
         return "the filter overflows: the numbers in y or u are too large, or an unstable F meets too long a gap"
     return _SINGULAR
 
 
-def why_not_stabilising(A: np.ndarray) -> str | None:
+def why_not_stabilising(system: System, A: np.ndarray) -> str | None:
     poles = np.linalg.eigvals(A)
-    pole = poles[np.abs(poles).argmax()]
-    if abs(pole) < 1 - 1e-11:
+    lasting = [pole for pole in poles if abs(pole) > 1 - 1e-11]
+    if not lasting and np.abs(poles).max() > 0.9:
+        # Rounding in Q is enough to draw such a mode inside the circle, by a root of the rounding error.
+        quiet = _hidden_part(system.F.T, _directions(system.noise[: system.order, : system.order]))
+        lasting = [z for z in np.sign(np.linalg.eigvals(quiet)) if z and _is_pole(quiet, z)]
+    if not lasting:
         return None
     return (
-        f"the model has no stabilising steady state: the mode at {np.real_if_close(pole):.4g} lies on the unit circle "
-        "and gets no noise, so the filter never forgets its start. Add noise to Q, or filter with a given P0"
+        f"the model has no stabilising steady state: the mode at {np.real_if_close(lasting[0]):.4g} lies on the unit "
+        "circle and gets no noise, so the filter never forgets its start. Add noise to Q, or filter with a given P0"
     )
 
 
 def hidden_pole(system: System) -> complex | None:
     """A pole of F that neither decays nor shows in the outputs."""
-    F, H = np.asarray(system.F), np.asarray(system.H)
+    poles = np.linalg.eigvals(_hidden_part(system.F, system.H))
+    return max(np.real_if_close(poles), key=abs) if np.any(np.abs(poles) > 1 - 1e-9) else None
+
+
+def _hidden_part(F: np.ndarray, H: np.ndarray) -> np.ndarray:
+    """F on the subspace that H never shows."""
+    if not H.any():
+        return F
     rows = [H / np.maximum(np.abs(H).max(1, keepdims=True), 1e-300)]
     radius = max(1.0, np.abs(np.linalg.eigvals(F)).max())
     for _ in range(len(F) - 1):
@@ -55,10 +66,15 @@ def hidden_pole(system: System) -> complex | None:
     scale[scale == 0] = 1.0
     _, values, directions = np.linalg.svd(np.vstack(rows) / scale, full_matrices=False)
     hidden = directions[values <= 1e-12 * values[0]]
-    poles = np.linalg.eigvals(hidden @ (scale[:, None] * F / scale) @ hidden.T)
-    return max(np.real_if_close(poles), key=abs) if np.any(np.abs(poles) > 1 - 1e-9) else None
+    return hidden @ (scale[:, None] * F / scale) @ hidden.T
 
 
-def _correlations(cov: np.ndarray) -> np.ndarray:
-    scale = np.sqrt(np.maximum(np.diagonal(cov), 1e-300))
-    return cov / scale / scale[:, None]
+def _is_pole(F: np.ndarray, z: complex) -> bool:
+    return bool(np.linalg.svd(F - z * np.eye(len(F)), compute_uv=False)[-1] < 1e-11)
+
+
+def _directions(cov: np.ndarray) -> np.ndarray:
+    """Rows that span a covariance's range, rounding aside."""
+    scale = np.sqrt(np.abs(np.diagonal(cov)))
+    values, vectors = np.linalg.eigh(cov / np.maximum(np.outer(scale, scale), 1e-300))
+    return vectors.T[values > 1e-14] * scale

@@ -46,7 +46,7 @@ def steady_state(model: Model) -> SteadyState:
     require_one_model(model)
     system = System.of(model)
     gain = traced_steady_gain(system) if is_traced(system) else known_steady_gain(system)
-    if not is_traced(gain) and (fault := why_not_stabilising(gain.A)):
+    if not is_traced(gain) and (fault := why_not_stabilising(system, gain.A)):
         raise ValueError(fault)
     Sigma_e = symmetric(system.H @ gain.P @ system.H.T + system.noise[model.order :, model.order :])
     return SteadyState(gain.P, gain.K, gain.P @ system.H.T @ gain.weight, Sigma_e)

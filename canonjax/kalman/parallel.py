@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from canonjax.arrays import Array
+from canonjax.kalman.loops import Scans
 from canonjax.kalman.riccati import steady_gain
-from canonjax.kalman.scan import Scans
 from canonjax.kalman.system import Gain, System, predict
 from canonjax.linalg import mm, mv, sandwich, symmetric
 

@@ -59,7 +59,8 @@ def _known_start(key: tuple) -> tuple[System, Settled | None]:
 
 def known_steady_gain(system: System) -> Gain:
     """The steady gain on the host, or a ValueError that says why there is none."""
-    gain = Gain(*map(np.asarray, traced_steady_gain(system)))
+    with jax.core.eval_context():
+        gain = Gain(*map(np.asarray, traced_steady_gain(system)))
     n, H = system.order, system.H
     variances = (H @ gain.P * H).sum(1) + np.diagonal(system.noise)[n:]
     if not np.isfinite(gain.logdet) or is_singular(gain.weight, variances).any():

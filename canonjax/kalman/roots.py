@@ -23,4 +23,5 @@ def root(cov: Array) -> Array:
         rest = jnp.where(here | here[:, None], 0.0, rest - column[:, None] * column)
         return (rest, factor + column[:, None] * here), None
 
-    return lax.scan(eliminate, ((cov + cov.T) / 2, jnp.zeros_like(cov)), length=len(cov))[0][1]
+    # The factor starts from 0 * cov so that NaN carries through.
+    return lax.scan(eliminate, ((cov + cov.T) / 2, 0 * cov), length=len(cov))[0][1]

@@ -14,10 +14,10 @@ from jax import lax
 
 from canonjax.arrays import Array, is_traced, namespace
 from canonjax.kalman.faults import why_no_likelihood
+from canonjax.kalman.loops import SEQUENTIAL, Scans, scans_for
 from canonjax.kalman.parallel import PARALLEL
 from canonjax.kalman.prior import known_start, traced_steady_gain, with_prior
 from canonjax.kalman.problem import Problem
-from canonjax.kalman.scan import SEQUENTIAL, Scans
 from canonjax.kalman.segment import Segment, filled, filtered, run_backward, run_forward, smoothed
 from canonjax.kalman.stream import Stream
 from canonjax.kalman.system import Gain, System, predict
@@ -46,8 +46,11 @@ def solve(problem: Problem, wanted: Callable | None = None, parallel: bool | Non
     if parallel is None:
         parallel = len(problem.y) < _MANY and jax.default_backend() != "cpu"
     traced = is_traced(problem)
-    with np.errstate(all="ignore"):
-        parts = list((_traced_parts if traced else _known_parts)(problem, wanted, parallel))
+    if traced:
+        parts = list(_traced_parts(problem, wanted, parallel))
+    else:
+        with np.errstate(all="ignore"), jax.core.eval_context():  # known numbers stay known inside the user's jit
+            parts = list(_known_parts(problem, wanted, parallel))
     loglik = sum(part.loglik for _, part in parts)
     if not traced and not np.isfinite(loglik):
         raise ValueError(why_no_likelihood(problem.system))
@@ -88,7 +91,7 @@ def _known_parts(problem: Problem, wanted: Callable | None, parallel: bool) -> I
         count = min(fitting, next(count for count in (16, 128, 1024) if count == 1024 or len(rows) <= 3 * count))
         for batch in np.split(rows, range(count, len(rows), count)):
             data = _segments(problem, np.resize(batch, count), size)
-            ending, moments = jax.tree.map(np.asarray, _whole(system, data, wanted, SEQUENTIAL))
+            ending, moments = jax.tree.map(np.asarray, _whole(system, data, wanted, scans_for(system)))
             loglik, x, P = (part[: len(batch)] for part in (ending.loglik, ending.x, ending.P))
             yield batch, Solution(loglik.sum(), x, P, [part[: len(batch), : data.length.max()] for part in moments])
 

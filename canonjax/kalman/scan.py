@@ -4,53 +4,15 @@ The smoother is in disturbance form (Durbin and Koopman, 2012, chapter 4): a bac
 covariance W. It gives the means and covariances of the Rauch-Tung-Striebel smoother, and inverts only Sigma_e.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.first_state import FirstState, widen
-from canonjax.kalman.system import Gain, System, predict
-from canonjax.linalg import mm, mv, sandwich
-
-
-class Scans(NamedTuple):
-    """The three recursions over time. All else is done to every sample at once."""
-
-    gains: Callable[[System, Array, Array], Gain]
-    means: Callable[[Array, Array, Array | None], Array]
-    adjoints: Callable[[Array, Array, Array], tuple[Array, Array]]
-
-
-def _gains(system: System, P0: Array, seen: Array) -> Gain:
-    """Each sample's gain. It does not depend on the data."""
-    return lax.scan(lambda P, seen_now: predict(system, P, seen_now)[::-1], P0, seen)[1]
-
-
-def _means(A: Array, first: Array, drive: Array | None) -> Array:
-    """The matrices X[0] = first, X[k + 1] = A[k] X[k] + drive[k]."""
-
-    def step(X: Array, now: tuple[Array, Array | None]) -> tuple[Array, Array]:
-        return mm(now[0], X) if now[1] is None else mm(now[0], X) + now[1], X
-
-    return lax.scan(step, first, (A, drive))[1]
-
-
-def _adjoints(A: Array, slopes: Array, information: Array) -> tuple[Array, Array]:
-    """(r, W) for each sample's state, from what that sample and each later one says of its own."""
-
-    def step(carry: tuple[Array, Array], now: tuple[Array, Array, Array]) -> tuple:
-        (r, W), (A_now, slope, gained) = carry, now
-        carry = mv(A_now.T, r) + slope, sandwich(A_now.T, W) + gained
-        return carry, carry
-
-    nothing = jnp.zeros_like(slopes[0]), jnp.zeros_like(information[0])
-    return lax.scan(step, nothing, (A, slopes, information), reverse=True)[1]
-
-
-SEQUENTIAL = Scans(_gains, _means, _adjoints)
+from canonjax.kalman.loops import SEQUENTIAL, Scans
+from canonjax.kalman.system import Gain, System
+from canonjax.linalg import mm, mv
 
 
 class Forward(NamedTuple):

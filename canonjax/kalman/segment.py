@@ -13,8 +13,9 @@ from jax.scipy.linalg import solve_triangular
 from canonjax.arrays import Array
 from canonjax.kalman.faults import is_singular
 from canonjax.kalman.first_state import widen
+from canonjax.kalman.loops import Scans
 from canonjax.kalman.roots import root
-from canonjax.kalman.scan import Forward, Scans, backward, forward, shifted
+from canonjax.kalman.scan import Forward, backward, forward, shifted
 from canonjax.kalman.system import System, innovation_covariance
 from canonjax.linalg import mm, mv, sandwich, symmetric
 

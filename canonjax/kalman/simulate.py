@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from canonjax.arrays import Array, as_count, is_traced
-from canonjax.kalman.faults import why_no_steady_state
-from canonjax.kalman.prior import with_prior
-from canonjax.kalman.problem import given_inputs
+from canonjax.kalman.prior import known_start, with_prior
+from canonjax.kalman.problem import given_inputs, system_of
 from canonjax.kalman.results import Axes, Simulation
 from canonjax.kalman.roots import root
 from canonjax.kalman.system import System
@@ -40,11 +39,11 @@ def simulate_runs(model: Model, steps: int, keys: Any, u: Any = None) -> Simulat
     require_one_model(model)
     steps, keys = as_count("steps", steps), _as_keys("keys", keys, 1)
     inputs = driving_inputs(given_inputs("u", model, u, steps, len(keys)), model.u_offset, model.delay)
-    system = System.of(model)._replace(widening=None)
-    y, x, (started, finite) = _simulate(system, model.y_offset, keys, inputs)
+    system = system_of(model)._replace(widening=None)
+    system = with_prior(system) if is_traced(system) else known_start(system)[0]
+    y, x, finite = _simulate(system, model.y_offset, keys, inputs)
     if not is_traced(finite) and not finite:
-        overflow = f"the simulation overflows: F is unstable, and steps = {steps} is too long"
-        raise ValueError(overflow if started else why_no_steady_state(system))
+        raise ValueError(f"the simulation overflows: F is unstable, and steps = {steps} is too long")
     index = (u.index,) * len(keys) if is_frame(u) else None
     return Simulation(y, x, axes=Axes(Labels.numbered(model.n_outputs, 0).outputs, True, index))
 
@@ -67,11 +66,11 @@ _first = jax.jit(lambda *arrays: [array[0] for array in arrays])
 @jax.jit
 def _simulate(system: System, y_offset: Array, keys: Array, inputs: Array) -> tuple:
     n, steps = system.order, inputs.shape[1]
-    P0 = with_prior(system).P0
-    start, noise = root(P0), root(system.noise)
+    start, noise = root(system.P0), root(system.noise)
 
     def one_run(key: Array, run: Array) -> tuple[Array, Array]:
-        draws = jax.random.normal(key, (steps + 1, len(noise)))
+        # XLA draws a flat array several times faster than short rows.
+        draws = jax.lax.optimization_barrier(jax.random.normal(key, ((steps + 1) * len(noise),))).reshape(steps + 1, -1)
         pushes = mm(draws[1:], noise.T) + mm(inputs[run % len(inputs)], system.theta[:, n:].T)
         x = recurrence(system.F, (system.x0 + mv(start, draws[0, :n]))[None], pushes[:-1, None, :n])[:, 0]
         return mm(x, system.H.T) + pushes[:, n:] + y_offset, x
@@ -81,5 +80,4 @@ def _simulate(system: System, y_offset: Array, keys: Array, inputs: Array) -> tu
         y, x = jax.lax.map(lambda run: one_run(*run), runs)
     else:
         y, x = jax.vmap(one_run)(*runs)
-    started = jnp.isfinite(P0).all()
-    return y, x, (started, started & jnp.isfinite(y[:, -1]).all())
+    return y, x, jnp.isfinite(y[:, -1]).all()

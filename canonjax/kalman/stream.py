@@ -13,9 +13,9 @@ import jax
 import numpy as np
 
 from canonjax.arrays import Array
-from canonjax.kalman.lanes import LANES
+from canonjax.kalman.loops import Scans, scans_for
 from canonjax.kalman.parallel import PARALLEL
-from canonjax.kalman.scan import SEQUENTIAL, Forward, Scans
+from canonjax.kalman.scan import Forward
 from canonjax.kalman.segment import Ending, Segment, filled, filtered, run_backward, run_forward, smoothed
 from canonjax.kalman.settled import Settled, memory
 from canonjax.kalman.system import Gain, System
@@ -59,7 +59,7 @@ class Stream:
         gaps = np.flatnonzero(np.isnan(y)) // y.shape[1]
         # The runs without gaps that are long enough to settle in, or that begin the record.
         starts, stops = np.concatenate([[0], gaps + 1]), np.concatenate([gaps, [len(y)]])
-        long = (stops - starts > max(4 * self.sizes[0], self.sizes[-1] // 4)) | ((starts == 0) & (stops > 0))
+        long = (stops - starts > 4 * self.sizes[0]) | ((starts == 0) & (stops > 0))
         self.starts, self.stops = starts[long], stops[long]
 
     def run(self) -> tuple[float, Array, Array, list[np.ndarray]]:
@@ -104,7 +104,7 @@ class Stream:
         missing = np.isnan(y)
         y[missing] = 0.0
         data = Segment(y, u, ~missing, np.int64(length))
-        scans = PARALLEL if self.parallel else LANES if size >= 1024 and size in self.sizes else SEQUENTIAL
+        scans = PARALLEL if self.parallel else scans_for(self.system)
         passed, ending = _forward(self.system, data, scans)
         return _Scanned(span, self.system, data, passed, scans), Ending(*map(np.asarray, ending))
 
@@ -181,7 +181,7 @@ def _sizes(width: int, parallel: bool) -> tuple[int, ...]:
     """The pieces' sizes for this many states and outputs: enough work for a call, little enough for the cache."""
     if parallel:
         return tuple(size for size in (16, 256, 4096, 1 << 16, 1 << 20) if size == 16 or size * width**2 < 1 << 27)
-    return (128, 1024, 8192) if width <= 8 else (128, 1024) if width <= 16 else (32, 256) if width <= 40 else (32,)
+    return (128, 2048) if width <= 8 else (64, 512) if width <= 16 else (32, 256) if width <= 40 else (32,)
 
 
 @functools.partial(jax.jit, static_argnums=2)

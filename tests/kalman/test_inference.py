@@ -297,3 +297,12 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_many_outputs():
+    rng = np.random.default_rng(14)
+    model = random_model(rng, 2, 16, R=np.diag(rng.uniform(0.1, 2, 16)))
+    y = draw(model, 8, rng)
+    y[rng.random(y.shape) < 0.3] = y[3] = np.nan
+    for changed in (model, random_model(rng, 2, 16, correlated=True)):
+        check_smoother(cj.rts_smoother(changed, y), changed, y, None)

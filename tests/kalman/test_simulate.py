@@ -1,0 +1,82 @@
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import as_numpy, draw, random_model, riccati
+
+import canonjax as cj
+from canonjax.kalman.roots import root
+from canonjax.kalman.simulate import run_keys, simulate_runs
+
+RNG = np.random.default_rng(0)
+MODEL = random_model(RNG, r=2, correlated=True, x0=[1, 2, 3], y_offset=[5, -5], u_offset=[1, 0], delay=[0, 2])
+U = RNG.standard_normal((6, 2))
+KEY = jax.random.key(0)
+
+
+def test_noise_and_first_state_have_the_models_law():
+    runs, s = 20_000, as_numpy(MODEL)
+    result = cj.simulate(MODEL.replace(P0_diffuse=1e9 * np.eye(3)), 6, key=KEY, u=U, runs=runs)
+    x, y, drive = np.asarray(result.x), np.asarray(result.y), np.array([U[3, 0] - 1, U[1, 1]])
+    w, v = x[:, 4] - x[:, 3] @ s.F.T - s.B @ drive, y[:, 3] - x[:, 3] @ s.H.T - s.D @ drive - s.y_offset
+    none = np.zeros((3, 5))
+    cov = np.block([[riccati(MODEL), none], [none.T, np.block([[s.Q, s.S], [s.S.T, s.R]])]])
+    white = np.linalg.solve(np.linalg.cholesky(cov), np.c_[x[:, 0] - s.x0, w, v].T)
+    assert np.abs(white.mean(1)).max() < 4.5 / np.sqrt(runs)
+    assert np.abs(np.cov(white) - np.eye(8)).max() < 4.5 * np.sqrt(2 / runs)
+
+
+def test_without_noise_it_is_the_systems_response():
+    quiet = MODEL.replace(Q=np.zeros((3, 3)), R=np.zeros((2, 2)), S=None, P0=np.zeros((3, 3)))
+    np.testing.assert_allclose(cj.simulate(quiet, 6, key=KEY, u=U).y, draw(quiet, 6, RNG, U), atol=1e-12)
+
+
+def test_a_run_depends_only_on_its_key_and_inputs():
+    three = cj.simulate(MODEL, 6, key=KEY, u=U, runs=3)
+    np.testing.assert_array_equal(cj.simulate(MODEL, 6, key=jax.random.PRNGKey(0), u=U).y, three.y[0])
+    np.testing.assert_array_equal(simulate_runs(MODEL, 6, run_keys(KEY, [2]), U).y[0], three.y[2])
+    own = cj.simulate(MODEL, 6, key=KEY, u=np.stack([U, -U, U]), runs=3)
+    assert [np.allclose(a, b) for a, b in zip(own.y, three.y, strict=True)] == [True, False, True]
+
+
+def test_jit_vmap_and_grad():
+    def total(scale, key):
+        return cj.simulate(MODEL.replace(Q=scale * MODEL.Q, P0=np.eye(3)), 6, key=key, u=U).y.sum()
+
+    keys = jax.random.split(KEY, 2)
+    slopes = jax.jit(jax.vmap(jax.grad(total), (None, 0)))(2.0, keys)
+    np.testing.assert_allclose(slopes, [(total(2 + 1e-5, k) - total(2 - 1e-5, k)) / 2e-5 for k in keys], rtol=1e-6)
+
+
+def test_frame_has_the_inputs_index():
+    times = pd.date_range("2020-01-01", periods=6, freq="D")
+    frame = cj.simulate(MODEL, 6, key=KEY, u=pd.DataFrame(U, times)).to_frame()
+    assert frame.index.equals(times) and list(frame) == ["y1", "y2", "x1", "x2", "x3"]
+
+
+@given(st.integers(0, 10**6), st.integers(0, 6))
+def test_root_of_a_singular_covariance_in_any_units(seed, rank):
+    rng = np.random.default_rng(seed)
+    factor, units = rng.standard_normal((6, rank)), 10.0 ** rng.uniform(-6, 6, (6, 1))
+    found = np.asarray(jax.jit(root)((units * factor) @ (units * factor).T)) / units
+    np.testing.assert_allclose(found @ found.T, factor @ factor.T, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("message", "changes"),
+    [
+        ("key must come from", {"key": 0}),
+        ("expected a single key", {"key": jax.random.split(KEY)}),
+        ("u is missing", {"u": None}),
+        ("u has 5 rows", {"u": U[:5]}),
+        ("u is nan in row 0", {"u": U * np.nan}),
+        ("u holds 2 records", {"u": np.stack([U, U]), "runs": 3}),
+        ("runs must be", {"runs": 0}),
+        ("overflows", {"model": MODEL.replace(F=1e100 * np.eye(3), P0=np.eye(3))}),
+    ],
+)
+def test_bad_input_is_named(message, changes):
+    with pytest.raises(ValueError, match=message):
+        cj.simulate(**({"model": MODEL, "steps": 6, "key": KEY, "u": U} | changes))
