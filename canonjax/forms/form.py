@@ -33,6 +33,7 @@ class Form:
     function: Callable[[dict], Model] | None = None
     initial: tuple[tuple[str, float], ...] = ()
     positive: tuple[str, ...] = ()
+    dt: float | None = None
 
     def __post_init__(self) -> None:
         as_choice("noise", self.noise, NOISES)

@@ -72,7 +72,7 @@ def physical(
             raise ValueError(f"the function sets {name}, which belongs to the fit: use its start=, offset= and delay=")
     return Form(
         "physical", model.order, prior=as_prior(prior), function=function, initial=tuple(guesses.items()),
-        positive=positive,
+        positive=positive, dt=model.dt,
     )  # fmt: skip
 
 

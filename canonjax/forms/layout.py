@@ -126,8 +126,6 @@ class Layout:
         """The values at these coordinates, for data from which `y_mean` was taken. Over any leading axes."""
         xp, n = namespace(coordinates, y_mean), self.form.order
         own, theta, factor, first = self._split(coordinates, self.factor)
-        if self.offset:
-            theta = xp.concatenate([theta[..., : -self.outputs], theta[..., -self.outputs :] + y_mean], axis=-1)
         root = self.factor.fill(factor)
         noise = root @ root.mT
         if self.is_innovations:
@@ -135,7 +133,14 @@ class Layout:
         if self.start == "estimated":
             root = first[..., n:].reshape(*first.shape[:-1], n, n)
             first = self.first_state.read(xp.concatenate([first[..., None, :n], root @ root.mT], axis=-2))
-        return xp.concatenate([self._natural(own), theta, self.noise.read(noise), first], axis=-1)
+        return self.uncentred(xp.concatenate([self._natural(own), theta, self.noise.read(noise), first], -1), y_mean)
+
+    def uncentred(self, values: Array, y_mean: Array) -> Array:
+        """The values with `y_mean` added to the outputs' offset."""
+        if not self.offset:
+            return values
+        first = len(self.form.initial) + self.theta.count - self.outputs
+        return values + y_mean @ np.eye(self.outputs, values.shape[-1], first)
 
     def values_of(self, system: System) -> Array:
         """The values nearest to a system's, over any leading axes. A physical form's own are its first guesses."""
@@ -149,21 +154,21 @@ class Layout:
             parts.append(self.first_state.read(xp.concatenate([system.x0[..., None, :], system.P0], axis=-2)))
         return xp.concatenate(parts, axis=-1)
 
-    def coordinates(self, values: np.ndarray) -> np.ndarray:
+    def coordinates(self, values: Array) -> Array:
         """The inverse of `values`, for centred data."""
-        n = self.form.order
+        xp, n = namespace(values), self.form.order
         own, theta, noise, first = self._split(values, self.noise)
-        own = np.where(self._positive, np.log(np.where(self._positive, own, 1.0)), own)
+        own = xp.where(self._positive, xp.log(xp.where(self._positive, own, 1.0)), own)
         covariance = self.noise.fill(noise) * self.noise.free
         if self.is_innovations:
-            root = np.concatenate([covariance[..., :n, :], _lower_root(covariance[..., n:, :])], axis=-2)
+            root = xp.concatenate([covariance[..., :n, :], _lower_root(covariance[..., n:, :])], axis=-2)
         else:
             root = _lower_root(covariance)
         if self.start == "estimated":
             first = self.first_state.fill(first)
-            first = np.concatenate([first[..., :1, :], _lower_root(first[..., 1:, :])], axis=-2)
-            first = first.reshape(*first.shape[:-2], -1)
-        return np.concatenate([own, theta, self.factor.read(root), first], axis=-1)
+            first = xp.concatenate([first[..., :1, :], _lower_root(first[..., 1:, :])], axis=-2)
+            first = first.reshape(*first.shape[:-2], n + n * n)
+        return xp.concatenate([own, theta, self.factor.read(root), first], axis=-1)
 
     @cached_property
     def prior(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -231,12 +236,12 @@ def _diffuse_covariance(system: System, variances: Array) -> Array:
     return _DIFFUSE * symmetric(invert_positive(information + jnp.diag(ridge))[0])
 
 
-def _lower_root(covariance: np.ndarray) -> np.ndarray:
+def _lower_root(covariance: Array) -> Array:
     """A Cholesky factor that allows singular matrices, and keeps their blocks."""
-    root, rest = np.zeros_like(covariance), covariance.copy()
+    xp, columns, rest = namespace(covariance), [], covariance
     for k in range(rest.shape[-1]):
         pivot = rest[..., k, k, None]
-        sound = pivot > 1e-15 * covariance[..., k, k, None]
-        root[..., k:, k] = np.where(sound, rest[..., k:, k] / np.sqrt(np.where(sound, pivot, 1.0)), 0.0)
-        rest -= root[..., :, k, None] * root[..., None, :, k]
-    return root
+        sound = (pivot > 1e-15 * covariance[..., k, k, None]) & (np.arange(rest.shape[-1]) >= k)
+        columns.append(xp.where(sound, rest[..., k] / xp.sqrt(xp.where(sound, pivot, 1.0)), 0.0))
+        rest = rest - columns[-1][..., :, None] * columns[-1][..., None, :]
+    return xp.stack(columns, axis=-1)

@@ -79,11 +79,10 @@ def expect_from_scan(system: System, data: Padded, lags: int) -> Expectation:
     if system.P0 is None:
         through_P = _state_columns(steady, system.B.shape[1])
         moments += sandwich(through_P, stein(steady.A.T * (1 - 1e-15), 2 * slope))
-    first = FirstState(first.shift[:, 0], first.cov.mean(0), first.r[:, 0], first.W.mean(0), first.cost.sum())
+    shift, cov, r, W, cost, logdet = first
+    first = FirstState(shift[:, 0], cov.mean(0), r[:, 0], W.mean(0), cost.sum(), logdet.sum())
     score, second_moment = _read_moments(system, moments, first.r.sum(0), slope)
     summary = _summarise(signals, data.lengths, lags)
-    if not shared:
-        summary = summary._replace(samples=jnp.sum(seen.any(-1) & _inside(data), dtype=float))
     return Expectation(loglik.sum(), score, second_moment, steady, summary, first, jnp.zeros(()), jnp.zeros(()))
 
 

@@ -21,6 +21,7 @@ class FirstState(NamedTuple):
     r: Array  # the adjoint under the wider prior: the log-likelihood's slope in x0
     W: Array  # its covariance
     cost: Array  # what the shifts add to -2 log-likelihood, beside the squares of the shifted innovations
+    logdet: Array  # the part of `cost` that the prior's width alone causes
 
     @property
     def slope(self) -> Array:
@@ -31,12 +32,12 @@ class FirstState(NamedTuple):
 def widen(r: Array, W: Array, widening: Array | None) -> FirstState:
     """`r` has shape (records, n). `widening` may be indefinite, as long as the whole prior is a covariance."""
     if widening is None:
-        return FirstState(jnp.zeros_like(r), jnp.zeros_like(W), r, W, jnp.zeros(()))
+        return FirstState(jnp.zeros_like(r), jnp.zeros_like(W), r, W, jnp.zeros(()), jnp.zeros(()))
     n = len(W)
     # Pivoting needs the states in comparable units.
     scale = jnp.sqrt(jnp.where(jnp.diagonal(W) > 0, jnp.diagonal(W), 1.0))[:, None]
     solved, logdet = solve(jnp.eye(n) + mm(W, widening) / scale * scale.T, jnp.hstack([r.T, W, jnp.eye(n)]) / scale)
     solved *= scale
     r, W, shrink = solved[:, : -2 * n].T, solved[:, -2 * n : -n], solved[:, -n:]
-    shift = mm(r, widening)
-    return FirstState(shift, symmetric(mm(widening, shrink)), r, symmetric(W), len(r) * logdet + jnp.sum(shift * r))
+    shift, logdet = mm(r, widening), len(r) * logdet
+    return FirstState(shift, symmetric(mm(widening, shrink)), r, symmetric(W), logdet + jnp.sum(shift * r), logdet)

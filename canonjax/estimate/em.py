@@ -1,0 +1,141 @@
+"""Plain EM: an E-step and an M-step an iteration."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from canonjax.arrays import Array
+from canonjax.estimate.method import Limits, Method, Point, State, Trace, choose, first_that_holds, judge_trial
+from canonjax.estimate.objective import curvature, expect_at, fault, first_guess, remaining_gain, score
+from canonjax.estimate.problem import Data, Route
+from canonjax.estimate.status import Status
+from canonjax.forms.layout import Layout
+from canonjax.kalman.expectation import Expectation
+from canonjax.kalman.system import System
+from canonjax.linalg import invert_positive, mm, mv, one_by_one, sandwich, symmetric
+
+
+def m_step(layout: Layout, system: System, expected: Expectation, slope: System, rowwise: bool = False) -> Array:
+    """The next values. It is written with the score `slope`, so it holds where the noise is singular.
+
+    Theta moves by generalised least squares, or `rowwise` by one regression for each row, as in the thesis. That is
+    the same only for a diagonal noise. The noise then becomes the expected second moment of the residuals.
+    """
+    noise, N, n, gain = system.noise, expected.signals.samples, system.order, expected.steady
+    # A trace of the prediction errors' variances keeps the weights finite. Any weights give an ascent direction.
+    errors = jnp.diagonal(sandwich(system.theta[:, :n], gain.P) + noise)
+    floor = 1e-11 * jnp.where(errors > 0, errors, 1e-100)
+    residual = mm(noise, slope.theta)
+    if rowwise:
+        weights = jnp.diag(1 / (jnp.diagonal(noise) + floor))
+        target = mm(weights, residual)
+    else:
+        weights, target = invert_positive(noise + jnp.diag(floor))[0], slope.theta
+    move = _regress(layout, weights, expected.second_moment, target)
+
+    cross = mm(residual, move.T)
+    change = 2 * sandwich(noise, slope.noise) - cross - cross.T + sandwich(move, expected.second_moment)
+    system = system._replace(theta=system.theta + move, noise=symmetric(noise + change / N))
+    if layout.start == "estimated":
+        records = len(expected.first.r)
+        shift = mv(system.P0, slope.x0) / records
+        P0 = system.P0 + 2 * sandwich(system.P0, slope.P0) / records - jnp.outer(shift, shift)
+        system = system._replace(x0=system.x0 + shift, P0=symmetric(P0))
+    return layout.values_of(system)
+
+
+def _regress(layout: Layout, weights: Array, second_moment: Array, target: Array) -> Array:
+    """The change of theta's free entries that solves weights change second_moment = target on them."""
+    slots = layout.theta
+    if not slots.count:
+        return jnp.zeros_like(target)
+    rows, columns = np.nonzero(slots.free)
+    own_rows, own_columns = np.unique(rows), np.unique(columns)
+    if slots.count == len(own_rows) * len(own_columns) == len(rows):  # a full block separates
+        block = np.ix_(own_rows, own_columns)
+        left, right = weights[np.ix_(own_rows, own_rows)], second_moment[np.ix_(own_columns, own_columns)]
+        return jnp.zeros_like(target).at[block].set(_solve(right, _solve(left, target[block]).T).T)
+    normal = weights[np.ix_(rows, rows)] * second_moment[np.ix_(columns, columns)]
+    owners = slots.index[rows, columns]
+    if len(rows) == slots.count:
+        normal = normal[np.ix_(np.argsort(owners), np.argsort(owners))]
+    else:
+        ties = np.equal.outer(np.arange(slots.count), owners).astype(float)
+        normal = ties @ normal @ ties.T
+    return slots.fill(_solve(normal, slots.total(target)[:, None])[:, 0]) - slots.fixed
+
+
+def _solve(matrix: Array, right: Array) -> Array:
+    size = jnp.diagonal(matrix)
+    return mm(invert_positive(matrix + jnp.diag(jnp.where(size > 0, 1e-14 * size, 1.0)))[0], right)
+
+
+def require_m_step(layout: Layout) -> None:
+    if layout.form.function or layout.form.prior:
+        raise ValueError('a physical form, or one with a prior, has no M-step: use method="em" or "gradient"')
+
+
+@dataclass(frozen=True)
+class PlainEM(Method):
+    """Its parameters are the values themselves."""
+
+    rowwise: bool = False
+    round_length = 50
+    default_max_iter = 500
+    reaches_maxima = False
+
+    def parameters(self, values: np.ndarray) -> np.ndarray:
+        return values
+
+    def values(self, x: np.ndarray, y_mean: np.ndarray) -> np.ndarray:
+        return self.layout.uncentred(x, y_mean)
+
+    def fresh_memory(self, x: np.ndarray) -> Any:
+        return np.zeros(len(x))  # the step to the next trial point
+
+    def advance(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
+        before = state.point.objective
+        state, trace = self.iterate(lambda state: self._step(route, state, data, limits), state)
+        # Small steps do not show convergence, but large ones show its absence, and save the assessment.
+        flat = (state.status == Status.RUNNING.value) & (state.point.objective - before < limits.tol)
+        ended = (state.status == Status.LIMIT.value) & (limits.tol > 0)
+        status = first_that_holds(((flat | ended) & (limits.tol > 0), Status.TO_ASSESS), otherwise=state.status)
+        return state._replace(status=status), trace
+
+    def assess(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
+        def measure(point: Point, data: Data) -> Array:
+            x = self.layout.coordinates(point.x)
+            system, expected = expect_at(self.layout, route, data, x, point.P)
+            model = curvature(self.layout, data, x, system, expected)
+            return remaining_gain(model, score(self.layout, data, x, expected))
+
+        remaining = one_by_one(measure)(state.point, data)
+        status = first_that_holds(
+            (remaining < limits.tol, Status.CONVERGED), (state.iterations >= limits.max_iter, Status.LIMIT)
+        )
+        return state._replace(status=status, remaining=remaining), self.empty_trace(state)
+
+    def _step(self, route: Route, state: State, data: Data, limits: Limits) -> State:
+        x = state.point.x + state.memory
+        system = self.layout.system_of_values(x, data.variances)
+        expected = route.expect(system, data.records, first_guess(system, state.point.P))
+        slope = expected.score
+        if self.layout.start in ("stationary", "diffuse"):  # the first state's covariance moves with the model
+            _, pull_back = jax.vjp(functools.partial(self.layout.started, variances=data.variances), system)
+            slope = pull_back(slope)[0]
+            slope = slope._replace(noise=symmetric(slope.noise))
+        step = m_step(self.layout, system, expected, slope, self.rowwise) - x
+
+        trial = Point.at(x, system, expected)
+        trusted, state = judge_trial(route, state, trial, fault(expected))
+        # The M-step ignores that movement, so a step that would lower the likelihood is halved instead.
+        accepted = trusted & (self.rowwise | (trial.objective >= state.point.objective))
+        status = first_that_holds(
+            (state.status != Status.RUNNING.value, state.status), (state.iterations >= limits.max_iter, Status.LIMIT)
+        )
+        step = jnp.where(accepted, step, state.memory / 2)
+        return state._replace(point=choose(accepted, trial, state.point), status=status, memory=step)

@@ -1,0 +1,147 @@
+"""Maximum likelihood by automatic differentiation and optax: the cross-check on EM.
+
+Its gradient is `jax.grad` of the log-likelihood, and uses none of the E-step's score. The information matrix only
+chooses the coordinates in which the optimizer works, and turns that gradient into nats.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from canonjax.arrays import Array
+from canonjax.estimate.method import Limits, Method, Point, State, Trace, choose, first_that_holds
+from canonjax.estimate.objective import (
+    curvature,
+    divide,
+    expect_at,
+    fault,
+    least_damped_root,
+    log_prior,
+    remaining_gain,
+)
+from canonjax.estimate.problem import Data, Route
+from canonjax.estimate.status import Status
+from canonjax.linalg import one_by_one
+
+_LBFGS = optax.lbfgs(memory_size=20)
+_PATIENCE = 3
+
+
+class Memory(NamedTuple):
+    """The optimizer moves v, and sees the objective a sample at x = anchor + axes v."""
+
+    anchor: Array
+    axes: Array
+    v: Array
+    optimizer_state: Any
+    gradient: Array  # at the run's point; NaN until one is known
+    milestone: Array  # the objective at the last assessment
+    idle: Array  # assessments since it last rose by `tol`
+
+
+@dataclass(frozen=True)
+class Gradient(Method):
+    """The default L-BFGS starts afresh each round, in new coordinates. A user's optimizer keeps its state and its own."""
+
+    optimizer: Any = None
+    round_length = 40
+    default_max_iter = 5000
+
+    @property
+    def transformation(self) -> Any:
+        return _LBFGS if self.optimizer is None else optax.with_extra_args_support(self.optimizer)
+
+    def fresh_memory(self, x: np.ndarray) -> Memory:
+        zero = np.zeros(len(x))
+        optimizer_state = jax.tree.map(np.asarray, self.transformation.init(zero))
+        return Memory(x, np.eye(len(x)), zero, optimizer_state, zero * np.nan, np.float64(-np.inf), np.int64(0))
+
+    def begin(self, x: np.ndarray, iterations: int = 0) -> State:
+        return super().begin(x, iterations)._replace(status=np.int64(Status.TO_ASSESS))
+
+    def advance(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
+        anchor, axes, guess, samples = state.memory.anchor, state.memory.axes, state.point.P, _samples(data)
+
+        def loss(v: Array) -> Array:
+            x = anchor + axes @ v
+            _, expected = expect_at(self.layout, route, data, x, guess)
+            objective = expected.loglik + log_prior(self.layout, data, x)
+            return jnp.where(fault(expected) == Status.RUNNING.value, -objective / samples, jnp.inf)
+
+        state, trace = self.iterate(lambda state: self._step(loss, route, state, data, limits), state)
+        status = first_that_holds((state.status == Status.RUNNING.value, Status.TO_ASSESS), otherwise=state.status)
+        return state._replace(status=status), trace
+
+    def _step(self, loss: Callable, route: Route, state: State, data: Data, limits: Limits) -> State:
+        """Evaluate where the optimizer last stepped to, and step on."""
+        memory, samples = state.memory, _samples(data)
+        if optax.tree_utils.tree_get(memory.optimizer_state, "grad") is None:
+            value, slope = jax.value_and_grad(loss)(memory.v)
+        else:
+            value, slope = optax.value_and_grad_from_state(loss)(memory.v, state=memory.optimizer_state)
+        update, optimizer_state = self.transformation.update(
+            slope, memory.optimizer_state, memory.v, value=value, grad=slope, value_fn=loss
+        )
+        x, objective = memory.anchor + memory.axes @ memory.v, -value * samples
+        trial = state.point._replace(x=x, objective=objective, loglik=objective - log_prior(self.layout, data, x))
+        finite, moved = jnp.isfinite(value + slope.sum()), memory.v.any()
+        gained = objective - state.point.objective
+        accepted = finite & ((gained >= 0) | ~moved | (self.optimizer is not None))
+        iterations = state.iterations + moved
+        status = first_that_holds(
+            (
+                ~finite & (self.optimizer is not None),
+                Status.DIVERGED if route.kind == "scan" else Status.FORGETS_SLOWLY,
+            ),
+            (~accepted | (iterations >= limits.max_iter), Status.TO_ASSESS),
+            (moved & (gained < 1e-5 * limits.tol) & (self.optimizer is None), Status.TO_ASSESS),
+        )
+        memory = memory._replace(
+            v=memory.v + update,
+            optimizer_state=optimizer_state,
+            gradient=jnp.where(accepted, -slope * samples, memory.gradient),
+        )
+        return State(choose(accepted, trial, state.point), status, iterations, state.remaining, state.blocked, memory)
+
+    def assess(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
+        state = one_by_one(lambda *arguments: self._assess(route, *arguments))(state, data, limits)
+        return state, self.trace_of(state)
+
+    def _assess(self, route: Route, state: State, data: Data, limits: Limits) -> State:
+        x, memory, first = state.point.x, state.memory, jnp.isneginf(state.point.objective)
+        system, expected = expect_at(self.layout, route, data, x, state.point.P)
+        point = Point.at(x, system, expected, log_prior(self.layout, data, x))
+        model = curvature(self.layout, data, x, system, expected)
+        gradient = lax.linalg.triangular_solve(memory.axes, memory.gradient, left_side=True, transpose_a=True)
+        remaining = jnp.where(first, jnp.inf, remaining_gain(model, gradient))
+
+        root = least_damped_root(model, 1e-4 if self.optimizer is None else 1e-2)
+        axes = divide(root, jnp.eye(len(x)), transposed=True)
+        # A factor that has collapsed has no gradient, even where it ought to grow.
+        anchor = x + (model.hidden > limits.tol) * axes @ (axes.T @ model.nudge)
+        fresh = memory._replace(
+            anchor=anchor, axes=axes * jnp.sqrt(_samples(data)), v=0 * x, optimizer_state=self.transformation.init(x)
+        )
+        idle = jnp.where(point.objective > memory.milestone + limits.tol, 0, memory.idle + 1)
+        memory = choose(first | (self.optimizer is None), fresh, memory)._replace(milestone=point.objective, idle=idle)
+        # The line search cannot cross the route's limits, so the run leaves before it reaches them.
+        unfit = fault(expected, margin=30)
+        status = first_that_holds(
+            ((unfit != Status.RUNNING.value) & (route.kind == "scan"), Status.BAD_START),
+            (remaining < limits.tol, Status.CONVERGED),
+            ((state.iterations >= limits.max_iter) & ~first, Status.LIMIT),
+            (unfit != Status.RUNNING.value, unfit),
+            (state.iterations >= limits.max_iter, Status.LIMIT),
+            ((idle >= _PATIENCE) & (limits.tol > 0) & (self.optimizer is None), Status.STALLED),
+        )
+        return state._replace(point=point, status=status, remaining=remaining, memory=memory)
+
+
+def _samples(data: Data) -> Array:
+    return data.records.samples if hasattr(data.records, "samples") else data.records.lengths.sum()

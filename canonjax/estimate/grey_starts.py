@@ -1,0 +1,67 @@
+"""Starting points for forms whose basis no formula gives."""
+
+import itertools
+
+import numpy as np
+
+from canonjax.estimate.realization import Realization
+from canonjax.forms.layout import Layout
+from canonjax.forms.patterns import MAX_SOLVED_ORDER, candidate_bases
+from canonjax.model import Model
+from canonjax.systems.scales import on_host
+from canonjax.systems.similarity import scaled_condition
+
+
+def custom_basis(layout: Layout, found: Realization) -> np.ndarray:
+    """T with x_form = T x, as near as the fixed entries tell."""
+    n, F, H = layout.form.order, found.F, found.H
+    if not np.isfinite(F).all():
+        return np.eye(n)
+    if n <= MAX_SOLVED_ORDER and (~layout.theta.free[:, :n]).all(1).any():
+        model = on_host(Model(F, H, np.eye(n), np.diag(np.diagonal(found.Sigma_e)), found.B, found.D))
+        for T in itertools.islice(candidate_bases(model, layout.form), 1, 2):
+            if scaled_condition(T) < 1e8:
+                return T
+    T = np.eye(n)
+    if not layout.theta.free[:n, :n].all():  # zeros in F: its modes, slowest first, come nearest
+        poles, modes = np.linalg.eig(F)
+        modes = np.where(poles.imag < 0, modes.imag, modes.real)[:, np.argsort(-np.abs(poles))]
+        T = np.linalg.inv(modes) if scaled_condition(modes) < 1e6 else T
+    driven = T @ (found.K @ found.Sigma_e @ found.K.T + 1e-3 * np.eye(n)) @ T.T
+    fixed_Q = np.diagonal(layout.noise.fixed)[:n] if not layout.is_innovations else np.zeros(n)
+    scales = np.where(fixed_Q > 0, np.sqrt(fixed_Q / np.diagonal(driven)), 1.0)
+    seen, fixed_H = H @ np.linalg.inv(T), layout.theta.fixed[n:, :n]
+    for row, state in np.argwhere((fixed_H != 0) & (seen != 0))[::-1]:
+        scales[state] = seen[row, state] / fixed_H[row, state]
+    return scales[:, None] * T
+
+
+def plain_theta(layout: Layout, units: np.ndarray, variant: int) -> tuple[np.ndarray, np.ndarray]:
+    """Theta with mild dynamics of the right size, different for each variant, and a covariance for the state."""
+    n, m, slots = layout.form.order, layout.outputs, layout.theta
+    states = _state_scales(layout, units)
+    shape = np.random.default_rng(variant).uniform(-1, 1, slots.fixed.shape)
+    shape[:n] *= (0.1 if variant < 2 else 0.8) / n
+    shape[range(n), range(n)] += (0.3, 0.9)[variant % 2] * np.linspace(1, 0.6, n)
+    shape[n:, :n] = shape[n:, :n] * 0.2 + 0.5 if variant < 2 else shape[n:, :n]
+    shape[n:, n:] = 0
+    scaled = shape * np.concatenate([states, units[:m]])[:, None] / np.concatenate([states, units[m:]])
+    return slots.fill(slots.read(scaled)), np.diag(states**2)
+
+
+def _state_scales(layout: Layout, units: np.ndarray) -> np.ndarray:
+    """Each state's size, passed down from the outputs along the fixed entries; else from a fixed Q or B."""
+    n, m, fixed = layout.form.order, layout.outputs, np.abs(layout.theta.fixed)
+    sizes = np.concatenate([np.zeros(n), units[:m]])
+    for _ in range(n):
+        for row, state in np.argwhere((fixed[:, :n] > 0) & (sizes[:, None] > 0) & (sizes[:n] == 0)):
+            sizes[state] = sizes[row] / fixed[row, state]
+    driven = fixed[:n, n:] @ units[m:] + (0 if layout.is_innovations else np.sqrt(np.diagonal(layout.noise.fixed)[:n]))
+    return np.where(sizes[:n] > 0, sizes[:n], np.where(driven > 0, driven, 1.0))
+
+
+def scattered_guesses(layout: Layout, values: np.ndarray, variant: int) -> np.ndarray:
+    """The values, with a physical form's first guesses scaled at random, more widely for later variants."""
+    count = len(layout.form.initial)
+    values[:, :count] *= np.exp(min(0.3 * variant, 1.2) * np.random.default_rng(variant).standard_normal(count))
+    return values

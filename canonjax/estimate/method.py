@@ -1,0 +1,155 @@
+"""What the methods of fitting have in common: the state of a run, and a round of iterations."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from canonjax.arrays import Array
+from canonjax.estimate.problem import Data, Route
+from canonjax.estimate.status import Status
+from canonjax.forms.layout import Layout
+from canonjax.kalman.expectation import Expectation
+from canonjax.kalman.system import System
+
+
+class Point(NamedTuple):
+    x: Array  # the method's parameters
+    system: System
+    P: Array
+    A: Array
+    loglik: Array
+    objective: Array  # with the log-prior; minus infinity until x has been evaluated
+    start_cost: Array
+
+    @classmethod
+    def at(cls, x: Array, system: System, expected: Expectation, log_prior: Array = 0.0) -> "Point":
+        P, A, loglik = expected.steady.P, expected.steady.A, expected.loglik
+        return cls(
+            x, system, P, A, loglik, loglik + log_prior, expected.first.logdet / 2 * (system.widening is not None)
+        )
+
+
+class State(NamedTuple):
+    point: Point
+    status: Array
+    iterations: Array
+    remaining: Array  # nats
+    blocked: Array  # how many trial points the route could not evaluate
+    memory: Any  # the method's own
+
+
+class Limits(NamedTuple):
+    tol: Array
+    max_iter: Array
+
+
+class Trace(NamedTuple):
+    """The points of one round. Only the last `filled` are in use."""
+
+    loglik: Array
+    x: Array
+    iteration: Array
+    filled: Array
+
+
+@dataclass(frozen=True)
+class Method:
+    """Hashable, so that its rounds are compiled once."""
+
+    layout: Layout
+    round_length: ClassVar[int]
+    default_max_iter: ClassVar[int]
+    reaches_maxima: ClassVar[bool] = True  # so that starts can be compared
+
+    def parameters(self, values: np.ndarray) -> np.ndarray:
+        """The method's own parameters at these values."""
+        return self.layout.coordinates(values)
+
+    def values(self, x: np.ndarray, y_mean: np.ndarray) -> np.ndarray:
+        return self.layout.values(x, y_mean)
+
+    def fresh_memory(self, x: np.ndarray) -> Any:
+        raise NotImplementedError
+
+    def advance(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
+        """One round, for one run."""
+        raise NotImplementedError
+
+    def assess(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
+        """Settle a run whose status is TO_ASSESS."""
+        raise NotImplementedError
+
+    def blank_system(self) -> System:
+        n, m, r, start = self.layout.form.order, self.layout.outputs, self.layout.inputs, self.layout.start
+        square = np.full((n, n), np.nan)
+        return System(
+            np.full((n + m, n + r + 1), np.nan), np.full((n + m, n + m), np.nan), square[0],
+            square if start in ("stationary", "estimated") else None, square if start == "diffuse" else None,
+        )  # fmt: skip
+
+    def begin(self, x: np.ndarray, iterations: int = 0) -> State:
+        system, nan = self.blank_system(), np.float64(np.nan)
+        point = Point(x, system, system.F, system.F, nan, np.float64(-np.inf), nan)
+        status = np.int64(Status.RUNNING)
+        return State(point, status, np.int64(iterations), np.float64(np.inf), np.int64(0), self.fresh_memory(x))
+
+    def resume(self, state: State) -> State:
+        """The state from which a run goes on by another route."""
+        return self.begin(state.point.x, state.iterations)
+
+    def iterate(self, step: Callable[[State], State], state: State) -> tuple[State, Trace]:
+        """Step until the round or the run is over."""
+
+        def body(carry: tuple[State, Trace]) -> tuple[State, Trace]:
+            state = step(carry[0])
+            return state, _appended(carry[1], state)
+
+        def under_way(carry: tuple[State, Trace]) -> Array:
+            return (carry[0].status == Status.RUNNING.value) & (carry[1].filled < self.round_length)
+
+        return lax.while_loop(under_way, body, (state, self.empty_trace(state)))
+
+    def trace_of(self, state: State) -> Trace:
+        return _appended(self.empty_trace(state), state)
+
+    def empty_trace(self, state: State) -> Trace:
+        rows = self.round_length
+        return Trace(jnp.zeros(rows), jnp.zeros((rows, len(state.point.x))), jnp.zeros(rows, int), jnp.zeros((), int))
+
+
+def _appended(trace: Trace, state: State) -> Trace:
+    entry = (state.point.loglik, state.point.x, state.iterations)
+    loglik, x, iteration = (jnp.concatenate([old[1:], new[None]]) for old, new in zip(trace[:3], entry, strict=True))
+    return Trace(loglik, x, iteration, trace.filled + 1)
+
+
+def choose(condition: Array, if_true: Any, if_false: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def first_that_holds(*cases: tuple[Array, Any], otherwise: Any = Status.RUNNING) -> Array:
+    status = jnp.asarray(int(otherwise) if isinstance(otherwise, Status) else otherwise, int)
+    for condition, code in reversed(cases):
+        status = jnp.where(condition, int(code) if isinstance(code, Status) else code, status)
+    return status
+
+
+def judge_trial(route: Route, state: State, trial: Point, fault: Array) -> tuple[Array, State]:
+    """Whether a trial point can be trusted, and the state with this iteration counted.
+
+    A run leaves its route when it cannot begin there, or when the route keeps it from better points.
+    """
+    trusted, first = fault == Status.RUNNING.value, jnp.isneginf(state.point.objective)
+    blocked = state.blocked + ~trusted
+    if route.kind == "scan":
+        status = first_that_holds((first & ~trusted, Status.BAD_START))
+    else:
+        tempting = (trial.objective > state.point.objective) & (blocked > 1)
+        status = first_that_holds((~trusted & (first | tempting | (blocked > 5)), fault))
+    counted = ~first & (status == Status.RUNNING.value)
+    return trusted, state._replace(status=status, blocked=blocked, iterations=state.iterations + counted)

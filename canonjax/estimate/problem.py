@@ -1,0 +1,90 @@
+"""One estimation problem, and the cheapest route by which its E-step is exact."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from canonjax.arrays import Array
+from canonjax.estimate.prepare import standardise
+from canonjax.kalman.expectation import Expectation, Padded, expect_from_filter, expect_from_lags, expect_from_scan
+from canonjax.kalman.lags import LagSums, compress
+from canonjax.kalman.system import System
+
+# Each rung is compiled once for a form, whatever the records' length.
+LADDER = (64, 256, 1024, 4096)
+# Up to this many samples the scan is quick, and one more route would cost more to compile than it saves.
+_QUICK_SCAN = 4096
+
+
+class Route(NamedTuple):
+    kind: str  # "lags", "filter" or "scan": see canonjax.kalman.expectation
+    lags: int
+
+    def expect(self, system: System, records: Any, guess: Array) -> Expectation:
+        if self.kind == "lags":
+            return expect_from_lags(system, records, guess)
+        if self.kind == "filter":
+            return expect_from_filter(system, records, self.lags, guess)
+        return expect_from_scan(system, records, self.lags)
+
+
+class Data(NamedTuple):
+    """What a compiled step needs. The records are centred, but keep their units, as a form's fixed entries do."""
+
+    records: LagSums | Padded
+    variances: Array
+    y_mean: Array
+
+
+class Problem:
+    """The records of one system."""
+
+    def __init__(self, ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool, delay: Sequence[int]) -> None:
+        self.ys, self.lengths = ys, [len(y) for y in ys]
+        self.standardised, self.scaling = standardise(ys, us, offset, delay)
+        self.units = np.concatenate([self.scaling.y_scale, self.scaling.u_scale, [1.0]])
+        missing = sum(int(np.isnan(y).sum()) for y in ys)
+        self.has_gaps, self.observations = missing > 0, sum(y.size for y in ys) - missing
+        self.variances = self.scaling.y_scale**2 if offset else np.nanvar(np.concatenate(ys), axis=0)
+        self._data: dict[Any, Data] = {}
+
+    @cached_property
+    def summary(self) -> LagSums:
+        """Of the standardised records, with gaps filled."""
+        return compress(self.standardised, LADDER[0])
+
+    def route(self, lags: float, cancels: bool = False) -> Route:
+        """The cheapest route for a filter that forgets within `lags`. `cancels`: the data's lag sums lose digits."""
+        samples, mean_length = sum(self.lengths), np.mean(self.lengths)
+        for rung in LADDER:
+            worthwhile = (rung == LADDER[0] and not cancels) or (samples > _QUICK_SCAN and 8 * rung <= mean_length)
+            if lags <= rung <= min(self.lengths) and worthwhile and not self.has_gaps:
+                return Route("filter" if cancels else "lags", rung)
+        length = padded_length(max(self.lengths))
+        return Route("scan", length if length <= 2048 else LADDER[1] if lags <= LADDER[1] else min(length, LADDER[-1]))
+
+    def data(self, route: Route) -> Data:
+        key = route.lags if route.kind == "lags" else "padded"
+        if key not in self._data:
+            records = self._compressed(route.lags) if route.kind == "lags" else self._padded()
+            self._data[key] = Data(records, self.variances, self.scaling.y_mean)
+        return self._data[key]
+
+    def _compressed(self, lags: int) -> LagSums:
+        sums, head, tail, samples = self.summary if lags == LADDER[0] else compress(self.standardised, lags)
+        return LagSums(sums * np.outer(self.units, self.units), head * self.units, tail * self.units, samples)
+
+    def _padded(self) -> Padded:
+        shape, m = (len(self.ys), padded_length(max(self.lengths))), len(self.variances)
+        z, seen = np.zeros((*shape, len(self.units))), np.zeros((*shape, m), dtype=bool)
+        for i, (y, record) in enumerate(zip(self.ys, self.standardised, strict=True)):
+            z[i, : len(y)], seen[i, : len(y)] = record * self.units, ~np.isnan(y)
+        return Padded(z, np.array(self.lengths), seen if self.has_gaps else None)
+
+
+def padded_length(length: int) -> int:
+    """Few lengths, so that few scans are compiled: powers of two, and for long records the quarters between them."""
+    step = 1 << max((length - 1).bit_length() - (0 if length <= 1024 else 3 if length > 4096 else 2), 5)
+    return -(-length // step) * step

@@ -1,0 +1,159 @@
+"""The result of a fit."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from canonjax.arrays import Array
+from canonjax.estimate.status import Status, in_words
+from canonjax.forms.form import Form
+from canonjax.forms.layout import Layout
+from canonjax.model import Model
+from canonjax.records import Labels, Records
+
+
+class Trace(NamedTuple):
+    """Entry k is after k iterations, from the start that won. A finished run repeats its last entry."""
+
+    loglik: Array
+    seconds: Array  # since the run began, compilation included; spread evenly within each round of iterations
+    model: Model | None  # with keep_path=True
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """How a fit was made, and from what. The runs of a batch share one."""
+
+    layout: Layout
+    method: str
+    labels: Labels
+    records: Records | None  # None once the data is gone, as in a loaded fit
+    independent: bool  # whether each record was a problem of its own
+    reasons: dict[int, str] = field(default_factory=dict)  # by run: what was wrong with its data
+    candidates: Any = None  # what `identify` compared
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """A fitted model, or with a leading axis on every array a batch of them. It is a pytree."""
+
+    model: Model
+    loglik: Array
+    converged: Array
+    iterations: Array
+    remaining: Array  # the nats estimated to lie between `loglik` and the maximum
+    params: Array  # named by `names`
+    trace: Trace
+    observations: Array  # how many values of y were fitted, not counting the missing
+    start_cost: Array  # the nats that a diffuse start takes from `loglik` for its ignorance; they grow with the order
+    code: Array  # a Status
+    run: Array  # the index in the batch
+    source: Source
+
+    @property
+    def form(self) -> Form:
+        return self.source.layout.form
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.source.layout.names
+
+    @property
+    def labels(self) -> Labels:
+        return self.source.labels
+
+    @property
+    def method(self) -> str:
+        return self.source.method
+
+    @property
+    def start(self) -> str:
+        return self.source.layout.start
+
+    @property
+    def candidates(self) -> Any:
+        return self.source.candidates
+
+    @property
+    def is_batch(self) -> bool:
+        return np.ndim(self.loglik) > 0
+
+    @property
+    def status(self) -> Any:
+        """Why the run stopped, in words. For a batch, an array of them."""
+
+        def words(code: int, remaining: float, run: int) -> str:
+            return in_words(code, remaining, self.method, self.source.reasons.get(run, ""))
+
+        return np.frompyfunc(words, 3, 1)(*(np.asarray(part) for part in (self.code, self.remaining, self.run)))
+
+    @property
+    def failed(self) -> Array:
+        """Whether the run has no model at all."""
+        return np.isin(self.code, (Status.BAD_START, Status.BAD_DATA))
+
+    @property
+    def records(self) -> Records:
+        """The data of one run."""
+        records = self.source.records
+        if records is None or self.is_batch:
+            raise ValueError("pick one run, as fits[i]" if self.is_batch else "this fit no longer holds its data")
+        if not self.source.independent:
+            return records
+        own = slice(int(self.run), int(self.run) + 1)
+        return Records(records.y[own], records.u[own], records.labels, False, records.index and records.index[own])
+
+    def summary(self, **options: Any) -> Any:
+        """A table of the model, its error bars and its fit: text, and HTML in a notebook."""
+        from canonjax.io.summary import summarize
+
+        return summarize(self, **options)
+
+    def to_frame(self) -> Any:
+        """A pandas table with a row for each run."""
+        from canonjax.io.summary import runs_frame
+
+        return runs_frame(self)
+
+    def plot(self, *arguments: Any, **options: Any) -> Any:
+        """A matplotlib figure: see `canonjax.plots.plot_fit`."""
+        from canonjax.plots import plot_fit
+
+        return plot_fit(self, *arguments, **options)
+
+    def with_source(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, source=dataclasses.replace(self.source, **changes))
+
+    def __len__(self) -> int:
+        if not self.is_batch:
+            raise TypeError("a single fit has no length")
+        return len(self.loglik)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, which: Any) -> Self:
+        len(self)
+        picked = jax.tree.map(lambda leaf: np.asarray(leaf)[which], self)
+        return dataclasses.replace(picked, model=jax.device_put(picked.model))
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        if self.is_batch:
+            return f"Fit({len(self)} runs of {self.form!r} by {self.method!r}, {np.sum(self.converged)} converged)"
+        return f"Fit({self.form!r} by {self.method!r}, loglik={self.loglik}, {self.status})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Source]:
+        names = [entry.name for entry in dataclasses.fields(self)][:-1]
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], self.source
+
+    @classmethod
+    def tree_unflatten(cls, source: Source, leaves: Any) -> Self:
+        return cls(*leaves, source=source)  # type: ignore[misc]

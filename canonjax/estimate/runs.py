@@ -1,0 +1,108 @@
+"""Runs of a method, advanced a round at a time.
+
+Between rounds, finished runs leave and the rest are packed into full chunks again, so none waits for the slowest.
+A run's arithmetic never depends on which others share its chunk.
+"""
+
+import functools
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from canonjax.estimate.method import Limits, Method, State, Trace
+from canonjax.estimate.problem import LADDER, Problem, Route
+from canonjax.estimate.status import Status
+from canonjax.parallel import parallel_map
+
+_MOST_RETURNS = 2
+
+
+class Run:
+    """One start on one problem."""
+
+    def __init__(self, method: Method, problem: Problem, x: np.ndarray, keep_path: bool = False) -> None:
+        self.method, self.problem, self.keep_path = method, problem, keep_path
+        self.state: State = method.begin(x)
+        self.route = problem.route(0)
+        self.cancels, self.returns, self.began = False, 0, time.perf_counter()
+        # By iteration: the log-likelihood, the seconds since the start, and the parameters.
+        self.history: dict[int, tuple[float, float, np.ndarray | None]] = {}
+
+    @property
+    def under_way(self) -> bool:
+        return self.state.status >= Status.RUNNING
+
+    @property
+    def objective(self) -> float:
+        return self.state.point.objective
+
+    def take(self, state: State, trace: Trace, seconds: tuple[float, float]) -> None:
+        """Record a round, and change route if it asks for that or allows it."""
+        self.state, count = state, int(trace.filled)
+        if count and state.point.objective > -np.inf:
+            step = (seconds[1] - seconds[0]) / count
+            rows = zip(trace.iteration[-count:].tolist(), trace.loglik[-count:].tolist(), trace.x[-count:], strict=True)
+            for i, (iteration, loglik, x) in enumerate(rows, 1):
+                self.history[iteration] = (loglik, seconds[0] + i * step - self.began, x if self.keep_path else None)
+        if state.status == Status.CANCELS:
+            self.cancels = True
+            self._move(self.problem.route(self.route.lags, True))
+        elif state.status == Status.FORGETS_SLOWLY:
+            self._move(self.problem.route(max(self.route.lags + 1, self._lags_needed()), self.cancels))
+        elif state.status == Status.RUNNING and self.route.lags > LADDER[0] and self.returns < _MOST_RETURNS:
+            route = self.problem.route(1.5 * self._lags_needed(), self.cancels)
+            if (self.route.kind == "scan" != route.kind) or (
+                self.route.kind == "scan" and route.lags > self.route.lags
+            ):
+                self.returns += 1
+                self._move(route)
+
+    def _lags_needed(self) -> float:
+        A = self.state.point.A
+        radius = np.abs(np.linalg.eigvals(A)).max() if np.isfinite(A).all() else 0.0
+        return np.inf if radius >= 1 else np.log(1e-12) / np.log(max(radius, 0.1))
+
+    def _move(self, route: Route) -> None:
+        self.route, self.state = route, self.method.resume(self.state)
+
+
+def advance(runs: Iterable[Run], limits: Limits, width: int) -> None:
+    """One round for each run. Those on the quickest route go `width` at a time."""
+    groups: dict[Any, list[Run]] = defaultdict(list)
+    for run in runs:
+        shape = jax.tree.map(np.shape, run.problem.data(run.route).records) if run.route.kind != "lags" else None
+        groups[run.method, run.route, run.state.status == Status.TO_ASSESS, shape].append(run)
+    chunks = []
+    for (_, route, assess, _), group in groups.items():
+        together = route == Route("lags", LADDER[0]) or (route.kind == "lags" and jax.default_backend() != "cpu")
+        size = width if together and not assess else 1
+        chunks += [(group[first : first + size], size) for first in range(0, len(group), size)]
+    parallel_map(lambda chunk: _advance_chunk(*chunk, limits), chunks)
+
+
+def _advance_chunk(runs: list[Run], width: int, limits: Limits) -> None:
+    first = runs[0]
+    kernel = _compiled(first.method, first.route, bool(first.state.status == Status.TO_ASSESS), width)
+    arguments = [(run.state, run.problem.data(run.route)) for run in runs]
+    began = time.perf_counter()
+    if width == 1:
+        results = [jax.tree.map(np.asarray, kernel(*arguments[0], limits))]
+    else:
+        stacked = jax.tree.map(lambda *leaves: np.array(leaves), *arguments, *arguments[:1] * (width - len(runs)))
+        stacked[0].status[len(runs) :] = Status.LIMIT
+        leaves, structure = jax.tree.flatten(kernel(*stacked, limits))
+        results = [
+            structure.unflatten(row) for row in zip(*(np.asarray(leaf)[: len(runs)] for leaf in leaves), strict=True)
+        ]
+    for run, (state, trace) in zip(runs, results, strict=True):
+        run.take(state, trace, (began, time.perf_counter()))
+
+
+@functools.lru_cache(maxsize=128)
+def _compiled(method: Method, route: Route, assess: bool, width: int) -> Any:
+    one = functools.partial(method.assess if assess else method.advance, route)
+    return jax.jit(one if width == 1 else jax.vmap(one, (0, 0, None)))

@@ -1,0 +1,177 @@
+"""Starting points, from the data. Everything here is NumPy, batched over problems."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from canonjax.estimate.grey_starts import custom_basis, plain_theta, scattered_guesses
+from canonjax.estimate.method import Method
+from canonjax.estimate.problem import LADDER, Problem
+from canonjax.estimate.realization import Realization, output_offset, realize, refit_predictor
+from canonjax.estimate.regularised import cholesky, finite_or_identity, solve
+from canonjax.estimate.search import Starter
+from canonjax.estimate.windows import horizons, window_moments, window_sums
+from canonjax.forms.basis import basis_for
+from canonjax.forms.layout import Layout
+from canonjax.kalman.lags import LagSums
+from canonjax.kalman.system import System
+
+
+class Recipe(NamedTuple):
+    """How to make one start."""
+
+    method: str = "cca"  # a subspace method, or "plain" for a start that takes only its scales from the data
+    horizon: int = 0  # which of the horizons that the data support; for a plain start, which of its variants
+    refit: bool = False
+    shrink: float = 1.0  # scales the poles
+    process: float = 0.5  # the share of the innovations put down to process noise, where S = 0
+
+
+_STAGES = (
+    (Recipe(), Recipe(horizon=2, shrink=0.3)),
+    (Recipe("pbsid", 1, True), Recipe("cca", 1, True, process=0.2)),
+    (Recipe("pbsid", 0, True, process=0.8), Recipe("cca", 3, True), Recipe("cca", 2, True), Recipe("plain")),
+)
+_GREY_STAGES = (
+    (Recipe(), Recipe("plain"), Recipe("plain", 1), Recipe(horizon=1, shrink=0.9, process=0.2)),
+    tuple(Recipe("plain", variant) for variant in range(2, 8)),
+)
+
+
+def stages_for(method: Method, problems: Sequence[Problem]) -> list[list[Starter]]:
+    """The starts to try, in stages. A method that cannot compare them takes the first that works."""
+    form = method.layout.form
+    stages: Sequence[Sequence[Recipe]] = _GREY_STAGES if form.kind == "custom" else _STAGES
+    if form.function:
+        stages = [[Recipe("plain", variant) for variant in variants] for variants in (range(2), range(2, 8))]
+    if not method.reaches_maxima:
+        stages = [[recipe] for stage in stages for recipe in stage]
+    return [[functools.partial(_starts, method.layout, problems, recipe) for recipe in stage] for stage in stages]
+
+
+def _starts(layout: Layout, problems: Sequence[Problem], recipe: Recipe, which: list[int]) -> np.ndarray:
+    groups = defaultdict(list)
+    for row, i in enumerate(which):
+        lengths = problems[i].lengths
+        widest = min(int(np.median(lengths)) if len(lengths) > 1 else lengths[0], LADDER[0])
+        pairs = _horizons(layout.form.order, layout.outputs, layout.inputs, sum(lengths), widest, len(lengths))
+        groups[pairs[recipe.horizon % len(pairs) * (recipe.method != "plain")] if pairs else None].append(row)
+    values = np.empty((len(which), len(layout.names)))
+    with np.errstate(all="ignore"):
+        for pair, rows in groups.items():
+            values[rows] = _group_starts(layout, [problems[which[row]] for row in rows], recipe, pair)
+    return values
+
+
+_horizons = functools.lru_cache(maxsize=1024)(horizons)
+
+
+def _group_starts(
+    layout: Layout, problems: Sequence[Problem], recipe: Recipe, pair: tuple[int, int] | None
+) -> np.ndarray:
+    n, m, count = layout.form.order, layout.outputs, len(problems)
+    units = np.array([problem.units for problem in problems])
+    if pair is None or recipe.method == "plain":
+        errors = np.eye(m) if pair is None else _realization(layout, problems, Recipe(), pair)[0].Sigma_e
+        Sigma_e = units[:, :m, None] * errors * units[:, None, :m]
+        theta, state_cov = map(np.array, zip(*(plain_theta(layout, own, recipe.horizon) for own in units), strict=True))
+        K = np.zeros((count, n, m))
+    else:
+        found, level = _realization(layout, problems, recipe, pair)
+        theta, K, Sigma_e, state_cov = _in_form(layout, _in_units(found, units, recipe.shrink), level, units)
+    if layout.start == "stationary":
+        theta = _stabilised(layout, theta)
+    noise = _noise(layout, theta, K, Sigma_e, recipe.process)
+    values = layout.values_of(System(theta, noise, np.zeros((count, n)), state_cov, None))
+    return scattered_guesses(layout, values, recipe.horizon)
+
+
+def _realization(
+    layout: Layout, problems: Sequence[Problem], recipe: Recipe, pair: tuple[int, int]
+) -> tuple[Realization, np.ndarray]:
+    """Subspace estimates for the standardised data, and the outputs' offsets."""
+    n, m, r, feedthrough = layout.form.order, layout.outputs, layout.inputs, layout.form.feedthrough
+    summary = LagSums(*map(np.array, zip(*(problem.summary for problem in problems), strict=True)))
+    mean, gram = window_moments(window_sums(summary, sum(pair)))
+    found = realize(gram, m, r, n, *pair, recipe.method, feedthrough)
+    level = output_offset(found, mean) if r and layout.offset else np.zeros((len(problems), m))
+    for i, problem in enumerate(problems if recipe.refit and r else ()):
+        one = Realization(*(part[i] for part in found))
+        better, offset = refit_predictor(one, problem.standardised, feedthrough)
+        if better is not one:
+            level[i] = offset
+            for part, new in zip(found, better, strict=True):
+                part[i] = new
+    return found, level
+
+
+def _in_units(found: Realization, units: np.ndarray, shrink: float) -> Realization:
+    m = found.H.shape[-2]
+    y, u = units[:, :m, None], units[:, None, m:-1]
+    return found._replace(
+        F=found.F * shrink, B=found.B / u, H=y * found.H, D=y * found.D / u, K=found.K / y.mT,
+        Sigma_e=y * found.Sigma_e * y.mT,
+    )  # fmt: skip
+
+
+def _in_form(layout: Layout, found: Realization, level: np.ndarray, units: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Theta, K, Sigma_e and the state's covariance in the form's basis."""
+    F, B, H, D, K, Sigma_e, *_ = found
+    count, m, n = H.shape
+    if layout.form.kind == "custom":
+        T = np.array([custom_basis(layout, Realization(*one)) for one in zip(*found, strict=True)])
+    else:
+        T = basis_for(layout.form, F, H)
+    inverse = solve(T, np.broadcast_to(np.eye(n), T.shape))
+    level = (level * units[:, :m])[..., None]
+    theta = np.block([[T @ F @ inverse, T @ B, np.zeros((count, n, 1))], [H @ inverse, D, level]])
+    moment = np.eye(theta.shape[-1]) * np.concatenate([np.zeros((count, n)), units[:, m:] ** 2], axis=1)[:, None]
+    moment[:, :n, :n] = T @ T.mT
+    return with_fixed_entries(layout, theta, moment), T @ K, Sigma_e, moment[:, :n, :n]
+
+
+def with_fixed_entries(layout: Layout, theta: np.ndarray, moment: np.ndarray) -> np.ndarray:
+    """Theta with its fixed entries set. The free ones of each row make up for that, given the regressors' `moment`."""
+    slots = layout.theta
+    result = np.where(slots.free, theta, slots.fixed)
+    lost = (theta - result) @ moment
+    for row, free in enumerate(slots.free):
+        if free.any() and lost[:, row].any():
+            result[:, row, free] += solve(moment[:, free][..., free], lost[:, row, free, None])[..., 0]
+    return result
+
+
+def _stabilised(layout: Layout, theta: np.ndarray) -> np.ndarray:
+    """The free entries of F shrunk until it is stable, if that can make it so."""
+    n = layout.form.order
+    for step in range(12):
+        unstable = np.abs(np.linalg.eigvals(finite_or_identity(theta[:, :n, :n]))).max(-1) > 0.999
+        theta[unstable, :n, :n] *= np.where(layout.theta.free[:n, :n], 1 - 2.0 ** (step - 11), 1)
+    return theta
+
+
+def _noise(layout: Layout, theta: np.ndarray, K: np.ndarray, Sigma_e: np.ndarray, process: float) -> np.ndarray:
+    """A noise of the form's kind that gives about this gain. Outside the innovations form it is nonsingular."""
+    n = layout.form.order
+    columns = np.concatenate([K, np.broadcast_to(np.eye(layout.outputs), Sigma_e.shape)], axis=-2)
+    noise = columns @ Sigma_e @ columns.mT
+    if not layout.is_innovations:
+        correlated = layout.form.noise == "correlated"
+        noise[:, :n, :n] += (0.01 if correlated else process) * unseen_covariance(
+            theta[:, :n, :n], theta[:, n:, :n], Sigma_e
+        )
+        noise[:, n:, n:] *= 1 if correlated else 1 - process
+    return noise
+
+
+def unseen_covariance(F: np.ndarray, H: np.ndarray, Sigma_e: np.ndarray) -> np.ndarray:
+    """A covariance of the state that shows in the next outputs about as much as their innovations do."""
+    n = F.shape[-1]
+    rows, information = solve(cholesky(Sigma_e), H), np.zeros_like(F)
+    for _ in range(n):
+        information, rows = information + rows.mT @ rows, rows @ F
+    inverse = solve(cholesky(finite_or_identity(information), 1e-10), np.broadcast_to(np.eye(n), F.shape))
+    return inverse.mT @ inverse
