@@ -29,7 +29,10 @@ def why_no_likelihood(system: System) -> str:
     if (pole := hidden_pole(system)) is not None and abs(pole) > 1 + 1e-4:
         return f"the filter overflows: the outputs do not show the mode at {pole:.4g}, so (F, H) is not detectable"
     if len(_directions(system.noise[system.order :, system.order :])) == len(system.H):
-        return "the filter overflows: the numbers in y or u are too large, or an unstable F meets too long a gap"
+        return (
+            "the filter's covariance is lost to overflow or rounding: the model's basis is too ill-conditioned, an "
+            "unstable F meets too long a gap, or the numbers in y or u are too large"
+        )
     return _SINGULAR
 
 

@@ -62,7 +62,7 @@ def _future_inputs(model: Model, records: Records, steps: int, u_future: Any) ->
 def _run_on(system: System, x: Array, P: Array, u: Array, y_offset: Array) -> tuple[Array, Array]:
     n = system.order
 
-    def step(state: tuple[Array, Array], u_now: Array) -> tuple:
+    def step(state: tuple[Array, Array], u_now: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         x, P = state
         following = mv(system.F, x) + mv(system.B, u_now), symmetric(sandwich(system.F, P) + system.noise[:n, :n])
         return following, (x, innovation_covariance(system, P))

@@ -50,11 +50,21 @@ def _known_start(key: tuple) -> tuple[System, Settled | None]:
         system = system._replace(P0=gain.P)
         if system.widening is None and (samples := memory(gain.A)):
             settled = Settled(system, gain, samples)
+    elif _is_vague(system):
+        whole = system.P0 if system.widening is None else system.P0 + system.widening
+        system = system._replace(P0=0 * whole, widening=whole)
     if system.widening is not None:
         started = with_prior(system)
         widening = np.asarray(started.widening)
         system = system._replace(P0=np.asarray(started.P0), widening=widening if widening.any() else None)
     return system, settled
+
+
+def _is_vague(system: System) -> bool:
+    """Whether P0 itself is too wide to filter accurately."""
+    n, H = system.order, system.H
+    noise = (H @ system.noise[:n, :n] * H).sum(1) + np.diagonal(system.noise)[n:]
+    return bool(np.any(((H @ system.P0 * H).sum(1) > 1e5 * noise) & (noise > 0)))
 
 
 def known_steady_gain(system: System) -> Gain:

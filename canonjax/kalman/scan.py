@@ -12,6 +12,7 @@ from canonjax.arrays import Array
 from canonjax.kalman.first_state import FirstState, widen
 from canonjax.kalman.loops import SEQUENTIAL, Scans
 from canonjax.kalman.system import Gain, System
+from canonjax.kalman.undetermined import widen_carefully
 from canonjax.linalg import mm, mv
 
 
@@ -40,11 +41,19 @@ class Sweep(NamedTuple):
 
 
 def forward(
-    system: System, P0: Array, y: Array, u: Array, seen: Array, inside: Array, scans: Scans = SEQUENTIAL
+    system: System,
+    P0: Array,
+    y: Array,
+    u: Array,
+    seen: Array,
+    inside: Array,
+    scans: Scans = SEQUENTIAL,
+    careful: bool = False,
 ) -> Forward:
     """Filter. Missing entries of y hold any finite number.
 
-    `inside` is False after the record's end, so records of any lengths can share `seen`.
+    `inside` is False after the record's end, so records of any lengths can share `seen`. `careful` allows for a
+    very wide prior on a first state that the record does not determine.
     """
     gains, used = scans.gains(system, P0, seen), seen & inside[:, None]
     target = y - mm(u, system.D.T)
@@ -55,7 +64,11 @@ def forward(
     response = scans.means(gains.A, jnp.eye(system.order), None)
     reach = jnp.where(used[..., None], mm(system.H, response), 0.0)
     pull = mm(gains.weight, reach)
-    first = widen(jnp.tensordot(e, pull, 2)[None], jnp.tensordot(reach, pull, ((0, 1), (0, 1))), system.widening)
+    r, W = jnp.tensordot(e, pull, 2)[None], jnp.tensordot(reach, pull, ((0, 1), (0, 1)))
+    if careful and system.widening is not None:
+        first = widen_carefully(r, W, system.widening, gains.weight, reach, e)
+    else:
+        first = widen(r, W, system.widening)
     passed = Forward(gains, response, x, e, first, None)
     if system.widening is not None:
         passed = shifted(system, passed, first.shift[0], used)

@@ -5,18 +5,16 @@ A segment's arrays run at least one sample past its `length`, so they also hold 
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 
 from canonjax.arrays import Array
 from canonjax.kalman.faults import is_singular
 from canonjax.kalman.first_state import widen
 from canonjax.kalman.loops import Scans
-from canonjax.kalman.roots import root
 from canonjax.kalman.scan import Forward, backward, forward, shifted
 from canonjax.kalman.system import System, innovation_covariance
+from canonjax.kalman.undetermined import running_shifts
 from canonjax.linalg import mm, mv, sandwich, symmetric
 
 
@@ -41,11 +39,11 @@ class Ending(NamedTuple):
 
 
 def run_forward(system: System, data: Segment, scans: Scans) -> tuple[Forward, Ending]:
-    passed = forward(system, system.P0, data.y, data.u, data.seen, data.inside, scans)
+    passed = forward(system, system.P0, data.y, data.u, data.seen, data.inside, scans, careful=True)
     gains, at = passed.gains, data.length
     variances = (mm(system.H, gains.P) * system.H).sum(-1) + jnp.diagonal(system.noise)[system.order :]
     loglik = jnp.where(jnp.any(is_singular(gains.weight, variances) & data.inside[:, None]), jnp.nan, passed.loglik)
-    doubt = jnp.zeros_like(system.P0)
+    doubt = jnp.zeros_like(gains.P[0])
     if system.widening is not None:
         doubt = symmetric(sandwich(passed.response[at], passed.first.cov))
     return passed, Ending(passed.x[at], gains.P[at] + doubt, doubt, loglik)
@@ -65,7 +63,7 @@ def filtered(system: System, data: Segment, passed: Forward) -> tuple[Array, ...
         (mean, cov, x, P), gain = moments(narrow)
         before, reach = passed.response, mm(H, passed.response)
         after = before - mm(gain, reach)
-        shifts, roots = _running_first_state(system.widening, gains.weight, reach, narrow.e)
+        shifts, roots = running_shifts(system.widening, gains.weight, reach, narrow.e)
         late, early = mm(after, roots[1:]), mm(before, roots[:-1])
         cov, P = cov + mm(late, late.mT), P + mm(early, early.mT)
         return mean + mv(after, shifts[1:]), cov, x + mv(before, shifts[:-1]), P
@@ -75,28 +73,6 @@ def filtered(system: System, data: Segment, passed: Forward) -> tuple[Array, ...
     else:
         mean, cov, x, P = lax.cond(system.widening.any(), widened, lambda: moments(passed)[0])
     return mean, cov, x, P, jnp.where(data.seen, data.y - mm(data.u, system.D.T) - mm(x, H.T), jnp.nan)
-
-
-def _running_first_state(widening: Array, weight: Array, reach: Array, e: Array) -> tuple[Array, Array]:
-    """The mean of the first state's shift and a root of its covariance, given 0, 1, ... N samples.
-
-    This is `widen` in square-root form. The first few samples leave directions undetermined, in which the rounding of
-    their information would outweigh a very wide prior.
-    """
-    prior, whiten = root(widening), jax.vmap(root)(weight).mT
-    unit = jnp.eye(len(prior))
-
-    def step(known: tuple[Array, Array], sample: tuple[Array, Array]) -> tuple:
-        rows, values = map(jnp.concatenate, zip(known, sample, strict=True))
-        order = jnp.argsort(-jnp.abs(rows).max(1))  # reflections keep the small rows' digits if these come last
-        rotation, triangle = jnp.linalg.qr(rows[order])
-        known = triangle, values[order] @ rotation
-        spread = solve_triangular(triangle, prior.T, trans=1).T
-        return known, (spread @ known[1], spread)
-
-    nothing = jnp.zeros(len(prior))
-    shifts, roots = lax.scan(step, (unit, nothing), (mm(whiten, reach, prior), mv(whiten, e)))[1]
-    return jnp.concatenate([nothing[None], shifts]), jnp.concatenate([prior[None], roots])
 
 
 class Smoothing(NamedTuple):

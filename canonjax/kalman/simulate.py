@@ -69,10 +69,10 @@ def _simulate(system: System, y_offset: Array, keys: Array, inputs: Array) -> tu
     start, noise = root(system.P0), root(system.noise)
 
     def one_run(key: Array, run: Array) -> tuple[Array, Array]:
-        # XLA draws a flat array several times faster than short rows.
-        draws = jax.lax.optimization_barrier(jax.random.normal(key, ((steps + 1) * len(noise),))).reshape(steps + 1, -1)
-        pushes = mm(draws[1:], noise.T) + mm(inputs[run % len(inputs)], system.theta[:, n:].T)
-        x = recurrence(system.F, (system.x0 + mv(start, draws[0, :n]))[None], pushes[:-1, None, :n])[:, 0]
+        # XLA draws several times faster along rows that are long and a whole number of vectors.
+        draws = jax.random.normal(key, (len(noise), 16 * (steps // 16 + 1)))
+        pushes = jnp.einsum("jk,ij->ki", draws, noise)[:steps] + mm(inputs[run % len(inputs)], system.theta[:, n:].T)
+        x = recurrence(system.F, (system.x0 + mv(start, draws[:n, -1]))[None], pushes[:-1, None, :n])[:, 0]
         return mm(x, system.H.T) + pushes[:, n:] + y_offset, x
 
     runs = keys, jnp.arange(len(keys))

@@ -53,7 +53,7 @@ class Stream:
         self.wanted, self.parallel, self.smoothing = wanted, parallel, wanted in (smoothed, filled)
         self.axes = dict(zip("mn", system.H.shape, strict=True))
         self.sizes = _sizes(sum(self.axes.values()), parallel)
-        self.moments = [np.empty((len(y), *(self.axes[axis] for axis in axes))) for axes in _SHAPES[wanted]]
+        self.moments = _allocate([(len(y), *(self.axes[axis] for axis in axes)) for axes in _SHAPES[wanted]])
         self.pieces: list[_Scanned | _Stretch] = []
         self.at, self.loglik = 0, 0.0
         gaps = np.flatnonzero(np.isnan(y)) // y.shape[1]
@@ -174,6 +174,13 @@ class Stream:
             target, tile = self.moments[i][span].reshape(-1), np.tile(matrix.ravel(), 1 + 512 // matrix.size)
             whole = len(target) - len(target) % len(tile)
             target[:whole].reshape(-1, len(tile))[:], target[whole:] = tile, tile[: len(target) - whole]
+
+
+def _allocate(shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
+    """The covariances share one block: touching fresh memory is most of the time, and large blocks get huge pages."""
+    stacks = [shape for shape in shapes if len(shape) == 3]
+    block = iter(np.empty((len(stacks), *stacks[0])) if stacks else ())
+    return [next(block) if len(shape) == 3 else np.empty(shape) for shape in shapes]
 
 
 @functools.cache

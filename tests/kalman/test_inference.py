@@ -306,3 +306,11 @@ def test_many_outputs():
     y[rng.random(y.shape) < 0.3] = y[3] = np.nan
     for changed in (model, random_model(rng, 2, 16, correlated=True)):
         check_smoother(cj.rts_smoother(changed, y), changed, y, None)
+
+
+@pytest.mark.parametrize("name", ["P0", "P0_diffuse"])
+def test_a_very_wide_prior_on_an_undetermined_first_state(name):
+    model, y, u = example(15, N=1, correlated=False, **({"P0": np.eye(3)} | {name: 1e20 * np.eye(3)}))
+    H = np.asarray(model.H)
+    close(cj.loglik(model, y, u), -np.linalg.slogdet(2e20 * np.pi * H @ H.T)[1] / 2)
+    close(cj.rts_smoother(model, y, u).cov[0] / 1e20, np.eye(3) - np.linalg.pinv(H) @ H)
