@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from canonjax.arrays import Array, is_traced, namespace
+from canonjax.kalman.branching import seldom
 from canonjax.kalman.faults import why_no_likelihood
 from canonjax.kalman.loops import SEQUENTIAL, Scans, scans_for
 from canonjax.kalman.parallel import PARALLEL
@@ -139,7 +139,7 @@ def _constant(system: System, P: Array, seen: Array) -> Gain:
 
 @functools.cache
 def _constant_if_complete(scans: Scans) -> Callable[[System, Array, Array], Gain]:
-    return lambda system, P, seen: lax.cond(seen.all(), _constant, scans.gains, system, P, seen)
+    return lambda system, P, seen: seldom(~seen.all(), lambda: scans.gains(system, P, seen), _constant(system, P, seen))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -151,7 +151,7 @@ def _whole(system: System, data: Segment, wanted: Callable | None, scans: Scans)
             return ending, wanted(system, data, run_backward(system, data, passed, later, scans))
         return ending, filtered(system, data, passed) if wanted else ()
 
-    if len(data.y) == 1:  # vmap would turn each cond into both its branches
+    if len(data.y) == 1:  # one record needs no batch axis, which slows small loops
         alone = Segment(data.y[0], data.u[0], data.seen.reshape(data.y.shape[1:]), data.length)
         return jax.tree.map(lambda part: part[None], one_record(alone))
     axes = Segment(0, 0, 0 if data.seen.ndim == 3 else None, 0 if data.length.ndim else None)

@@ -6,9 +6,9 @@ A segment's arrays run at least one sample past its `length`, so they also hold 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 
 from canonjax.arrays import Array
+from canonjax.kalman.branching import seldom
 from canonjax.kalman.faults import is_singular
 from canonjax.kalman.first_state import widen
 from canonjax.kalman.loops import Scans
@@ -71,7 +71,7 @@ def filtered(system: System, data: Segment, passed: Forward) -> tuple[Array, ...
     if system.widening is None:
         mean, cov, x, P = moments(passed)[0]
     else:
-        mean, cov, x, P = lax.cond(system.widening.any(), widened, lambda: moments(passed)[0])
+        mean, cov, x, P = seldom(system.widening.any(), widened, moments(passed)[0])
     return mean, cov, x, P, jnp.where(data.seen, data.y - mm(data.u, system.D.T) - mm(x, H.T), jnp.nan)
 
 

@@ -79,13 +79,14 @@ class Stream:
 
     def _scan_head(self) -> None:
         """Keep the widening apart until the record has narrowed it."""
-        size, noise = self.sizes[0], np.diagonal(self.system.noise)[: self.axes["n"]]
+        size = self.sizes[0]
+        floor = np.diagonal(self.system.noise)[: self.axes["n"]] + 1e-14 * np.diagonal(self.system.P0)
         while True:
             piece, ending = self._scan(size)
-            narrow = (np.diagonal(ending.doubt) <= _HARMLESS * (np.diagonal(ending.P) + noise)).all()
+            narrow = (np.diagonal(ending.doubt) <= _HARMLESS * (np.diagonal(ending.P) + floor)).all()
             if narrow or piece.span.stop == len(self.y):
                 return self._accept(piece, ending, 0)
-            size *= 4
+            size *= 8
 
     def _scan_on(self, start: int, stop: int) -> None:
         """`start` and `stop` bound the present or the next long run without gaps."""

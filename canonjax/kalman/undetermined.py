@@ -10,6 +10,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from canonjax.arrays import Array
+from canonjax.kalman.branching import seldom
 from canonjax.kalman.first_state import FirstState, widen
 from canonjax.kalman.roots import root
 from canonjax.linalg import invert_positive, mm, mv
@@ -44,7 +45,7 @@ def widen_carefully(r: Array, W: Array, widening: Array, weight: Array, reach: A
 
     inverse, logdet = invert_positive(lax.stop_gradient(W))
     regular = jnp.isfinite(logdet) & (jnp.max(jnp.diagonal(inverse) * jnp.diagonal(W)) < 1e6)
-    return lax.cond(regular | (jnp.abs(W * widening).sum() < 1e6), lambda: first, redone)
+    return seldom(~regular & (jnp.abs(W * widening).sum() > 1e6), redone, first)
 
 
 def _whitened(widening: Array, weight: Array, reach: Array, e: Array) -> tuple[Array, Rows]:

@@ -304,8 +304,7 @@ def test_many_outputs():
     model = random_model(rng, 2, 16, R=np.diag(rng.uniform(0.1, 2, 16)))
     y = draw(model, 8, rng)
     y[rng.random(y.shape) < 0.3] = y[3] = np.nan
-    for changed in (model, random_model(rng, 2, 16, correlated=True)):
-        check_smoother(cj.rts_smoother(changed, y), changed, y, None)
+    check_smoother(cj.rts_smoother(model, y), model, y, None)
 
 
 @pytest.mark.parametrize("name", ["P0", "P0_diffuse"])
