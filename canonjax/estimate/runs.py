@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from canonjax.compiling import small_jit
 from canonjax.estimate.method import Limits, Method, State, Trace
 from canonjax.estimate.problem import LADDER, Problem, Route
 from canonjax.estimate.status import Status
@@ -105,4 +106,4 @@ def _advance_chunk(runs: list[Run], width: int, limits: Limits) -> None:
 @functools.lru_cache(maxsize=128)
 def _compiled(method: Method, route: Route, assess: bool, width: int) -> Any:
     one = functools.partial(method.assess if assess else method.advance, route)
-    return jax.jit(one if width == 1 else jax.vmap(one, (0, 0, None)))
+    return small_jit(one if width == 1 else jax.vmap(one, (0, 0, None)))

@@ -1,0 +1,38 @@
+"""jax.jit, tuned for long programs of tiny operations."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+# XLA's newer code generator takes twice as long over such programs, and its libraries and threads cost more to call
+# than they save. None of these changes a result.
+_CPU_OPTIONS = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+
+
+def small_jit(function: Callable, **options: Any) -> Callable:
+    """Only for functions that are never called under another JAX transformation."""
+    return jax.jit(function, compiler_options=_accepted_options(jax.default_backend()), **options)
+
+
+@functools.cache
+def _accepted_options(backend: str) -> dict[str, Any] | None:
+    """XLA's options come and go between its releases."""
+    if backend != "cpu":
+        return None
+    return {name: value for name, value in _CPU_OPTIONS.items() if _accepts(name, value)}
+
+
+def _accepts(name: str, value: Any) -> bool:
+    try:
+        jax.jit(lambda: None, compiler_options={name: value}).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
