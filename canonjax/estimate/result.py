@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 
 from canonjax.arrays import Array
 from canonjax.estimate.status import Status, in_words
+from canonjax.estimate.uncertainty import ErrorBars, Uncertain
 from canonjax.forms.form import Form
 from canonjax.forms.layout import Layout
 from canonjax.model import Model
@@ -35,12 +37,18 @@ class Source:
     independent: bool  # whether each record was a problem of its own
     reasons: dict[int, str] = field(default_factory=dict)  # by run: what was wrong with its data
     candidates: Any = None  # what `identify` compared
+    error_bars: tuple[np.ndarray, ErrorBars] | None = None  # set by `Fit.with_error_bars`: sorted runs, and theirs
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit:
-    """A fitted model, or with a leading axis on every array a batch of them. It is a pytree."""
+class Fit(Uncertain):
+    """A fitted model, or with a leading axis on every array a batch of them. It is a pytree.
+
+    Error bars are computed from the data when first asked for. To keep them without the data, store the arrays of
+    `fit.error_bars._asdict()`, which may hold NaN (and `axes` may be None, from a very large study), and give them
+    back by `fit.with_error_bars(ErrorBars(**arrays))`. That fit's `source.records` may be None.
+    """
 
     model: Model
     loglik: Array
@@ -108,6 +116,44 @@ class Fit:
         own = slice(int(self.run), int(self.run) + 1)
         return Records(records.y[own], records.u[own], records.labels, False, records.index and records.index[own])
 
+    @property
+    def layout(self) -> Layout:
+        return self.source.layout
+
+    @cached_property
+    def error_bars(self) -> ErrorBars:  # type: ignore[override]
+        from canonjax.estimate.error_bars import error_bars_of
+
+        if self.source.error_bars is None:
+            return error_bars_of(self)
+        runs, bars = self.source.error_bars
+        return jax.tree.map(lambda leaf: leaf[np.searchsorted(runs, self.run)], bars)
+
+    def with_error_bars(self, bars: ErrorBars) -> Self:
+        """This fit with error bars that were computed earlier."""
+        expected = np.shape(self.params)
+        if np.shape(bars.params) != expected:
+            raise ValueError(f"the error bars have shape {np.shape(bars.params)}, expected {expected} as in params")
+        runs, places = np.unique(self.run, return_index=True)
+        stacked = jax.tree.map(lambda leaf: np.asarray(leaf if self.is_batch else [leaf])[places], bars)
+        return self.with_source(error_bars=(runs, stacked))
+
+    @property
+    def df(self) -> Array:
+        """How many combinations of the parameters are determined: the rank of the information."""
+        return self.error_bars.rank
+
+    @property
+    def aic(self) -> Array:
+        """Like `bic` it leaves out `start_cost`, which would count against each state a second time."""
+        return 2 * self.df - 2 * (self.loglik + self.start_cost)
+
+    @property
+    def bic(self) -> Array:
+        """The sample size is the number of time steps, with a partly missing one counted in part."""
+        samples = np.maximum(self.observations / self.layout.outputs, 1)
+        return np.log(samples) * self.df - 2 * (self.loglik + self.start_cost)
+
     def summary(self, **options: Any) -> Any:
         """A table of the model, its error bars and its fit: text, and HTML in a notebook."""
         from canonjax.io.summary import summarize
@@ -140,7 +186,10 @@ class Fit:
     def __getitem__(self, which: Any) -> Self:
         len(self)
         picked = jax.tree.map(lambda leaf: np.asarray(leaf)[which], self)
-        return dataclasses.replace(picked, model=jax.device_put(picked.model))
+        picked = dataclasses.replace(picked, model=jax.device_put(picked.model))
+        if "error_bars" in vars(self):
+            vars(picked)["error_bars"] = jax.tree.map(lambda leaf: leaf[which], self.error_bars)
+        return picked
 
     def __iter__(self) -> Iterator[Self]:
         return (self[i] for i in range(len(self)))

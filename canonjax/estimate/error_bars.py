@@ -1,0 +1,107 @@
+"""The error bars of a fit, from the Gauss-Newton information of its own records, which holds under feedback too."""
+
+import functools
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from canonjax.arrays import Array
+from canonjax.estimate.entries import Linearised, entry_shapes, linearise
+from canonjax.estimate.problem import Problem, Route
+from canonjax.estimate.sensitivity import record_information
+from canonjax.estimate.uncertainty import RANK_TOLERANCE, ErrorBars, error_bars_from, scaled_spectrum, with_prior
+from canonjax.forms.layout import Layout
+from canonjax.kalman.information import information
+from canonjax.kalman.system import System
+from canonjax.parallel import parallel_map, single_threaded_blas
+from canonjax.progress import progress_bar
+
+if TYPE_CHECKING:
+    from canonjax.estimate.result import Fit
+
+MOST_PARAMETERS = 5_000
+# The lag sums' information is trusted unless a scaled eigenvalue lies between these, where its errors could decide.
+_DOUBTFUL = (RANK_TOLERANCE / 10, 1e-9)
+# Below this many operations the exact scan takes less time than compiling the route by lag sums.
+_QUICK = 3e8
+
+
+def require_size(layout: Layout) -> None:
+    if not 0 < len(layout.names) <= MOST_PARAMETERS:
+        raise ValueError(f"the form has {len(layout.names)} parameters; error bars need 1 to {MOST_PARAMETERS}")
+
+
+def error_bars_of(fit: "Fit") -> ErrorBars:
+    """Of one fit or a batch. A run without a model has NaN, and rank 0."""
+    records, layout = fit.source.records, fit.layout
+    if records is None:
+        raise ValueError("this fit no longer holds its data, and kept no error bars: fit again, or use cj.cramer_rao")
+    require_size(layout)
+    runs, params = np.ravel(fit.run), np.reshape(fit.params, (-1, len(layout.names)))
+    delay, independent = tuple(fit.model.delay.tolist()), fit.source.independent
+
+    def one(i: int) -> ErrorBars:
+        own = slice(runs[i], runs[i] + 1) if independent else slice(None)
+        bar.update()
+        if not np.isfinite(params[i]).all():
+            return _unknown(layout)
+        return _error_bars(
+            layout, params[i], Problem(records.y[own], records.u[own], layout.offset, delay), independent
+        )
+
+    with (
+        single_threaded_blas(),
+        progress_bar("error bars", len(runs), " runs", None if len(runs) > 1 else False) as bar,
+    ):
+        rows = [one(0), *parallel_map(one, range(1, len(runs)))]  # the first compiles for all
+    return jax.tree.map(lambda *leaves: np.array(leaves), *rows) if fit.is_batch else rows[0]
+
+
+def _error_bars(layout: Layout, params: np.ndarray, problem: Problem, in_batch: bool) -> ErrorBars:
+    point = linearise(layout, layout.uncentred(params, -problem.scaling.y_mean), problem.variances)
+    work = sum(problem.lengths) * (len(params) ** 2 * layout.outputs + 5000) * (1 if layout.start == "steady" else 2)
+    matrix = quick_information(layout, point, problem) if in_batch or work > _QUICK else None
+    spectrum = None if matrix is None else scaled_spectrum(with_prior(layout, matrix))
+    if spectrum is None or ((np.abs(spectrum[0]) > _DOUBTFUL[0]) & (spectrum[0] < _DOUBTFUL[1])).any():
+        matrix = exact_information(point, problem)
+        if not np.isfinite(matrix).all():
+            return _unknown(layout)
+        spectrum = scaled_spectrum(with_prior(layout, matrix))
+    return error_bars_from(layout, params, point, spectrum)
+
+
+def exact_information(point: Linearised, problem: Problem) -> np.ndarray:
+    records = [z * problem.units for z in problem.standardised]
+    for z, y in zip(records, problem.ys, strict=True):
+        z[:, : y.shape[1]][np.isnan(y)] = np.nan
+    return record_information(point.system, point.directions, records)
+
+
+def quick_information(layout: Layout, point: Linearised, problem: Problem) -> np.ndarray | None:
+    """From the lag sums, at a cost free of the length. None where they would not be accurate."""
+    if not np.isfinite(point.A).all():
+        return None
+    radius = np.abs(np.linalg.eigvals(point.A)).max()
+    route = problem.route(np.log(1e-14) / np.log(max(radius, 0.1)) if radius < 1 else np.inf)
+    if route.kind != "lags":
+        return None
+    system, directions = point.system, point.directions
+    if layout.start in ("steady", "diffuse"):
+        system, directions = system._replace(P0=None), directions._replace(P0=None)
+    matrix, truncation, rounding = map(np.asarray, _from_lags(route, system, directions, problem.data(route).records))
+    return matrix if truncation < 1e-12 and rounding < 1e-6 and np.isfinite(matrix).all() else None
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _from_lags(route: Route, system: System, directions: System, records: Any) -> tuple[Array, Array, Array]:
+    expected = route.expect(system, records, None)
+    return information(system, expected, directions).matrix, expected.truncation, expected.rounding
+
+
+def _unknown(layout: Layout) -> ErrorBars:
+    count = len(layout.names)
+    shapes = entry_shapes(layout.form.order, layout.outputs, layout.inputs)
+    entries = np.full(sum(map(math.prod, shapes.values())), np.nan)
+    return ErrorBars(np.full((count, count), np.nan), np.int64(0), np.full(count, np.nan), entries, entries, np.False_)
