@@ -1,0 +1,5 @@
+import sys
+
+from canonjax.cli import main
+
+sys.exit(main())

@@ -1,0 +1,129 @@
+"""The commands and their options. Nothing slow is imported here, so that --help is quick."""
+
+import argparse
+import importlib
+import math
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from canonjax.forms.form import NOISES
+from canonjax.tabulate import printable
+
+MOST_STEPS = 10_000_000
+_COLUMNS = "COLS are names, numbers from 1 or ranges such as 2-4, separated by commas."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        print(f"canonjax: error: {printable(message)} (see {self.prog} --help)", file=sys.stderr)
+        raise SystemExit(2)
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        print(f"canonjax {version('canonjax')}")
+        raise SystemExit(0)
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    """The options, with `run(arguments)` of the chosen command."""
+    parser = _Parser(prog="canonjax", description="Identify linear state-space models by maximum likelihood.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module, function, options, purpose in (
+        ("fit", "fit", "run", _fit, "identify a model from a table of measurements"),
+        ("forecast", "predict", "run_forecast", _forecast, "forecast the outputs that follow a table"),
+        ("smooth", "predict", "run_smooth", _smooth, "fill a table's gaps, or estimate its states"),
+        ("study", "study", "run", _study, "run a Monte Carlo study of a thesis system or a saved model"),
+    ):
+        command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
+        command.set_defaults(run=_deferred(module, function))
+        if name in argv:
+            options(command)
+    return parser.parse_args(argv)
+
+
+def _deferred(module: str, function: str) -> Callable[[Any], Any]:
+    return lambda argument: getattr(importlib.import_module(f"canonjax.cli.{module}"), function)(argument)
+
+
+_study = _deferred("study", "add_arguments")
+
+
+def _fit(parser: argparse.ArgumentParser) -> None:
+    _table(parser, "none", "all other columns of numbers, except the time")
+    model = parser.add_argument_group("the model (what is left out is searched)")
+    model.add_argument("--order", type=_whole(1), metavar="N", help="the number of states")
+    model.add_argument("--delay", type=_delays, metavar="D[,D...]", help="samples of delay, for all inputs or for each")
+    model.add_argument("--noise", choices=NOISES, metavar="KIND", help=f"one of {', '.join(NOISES)}")
+    model.add_argument("--feedthrough", action=argparse.BooleanOptionalAction, help="whether D is free, or zero")
+    results = parser.add_argument_group("results")
+    results.add_argument("--out", metavar="MODEL.json", help="save the fit, for forecast, smooth and canonjax.load")
+    results.add_argument("--report", metavar="PAGE.html", help="write a one-page report with figures")
+
+
+def _forecast(parser: argparse.ArgumentParser) -> None:
+    results = _with_model(parser)
+    results.add_argument("--steps", type=_whole(1, MOST_STEPS), required=True, metavar="N", help="samples to forecast")
+    results.add_argument(
+        "--future", metavar="FILE",
+        help="a table of the coming inputs. Without it they come from the last rows of FILE that have no outputs, "
+        "and after those from --hold-inputs",
+    )  # fmt: skip
+
+
+def _smooth(parser: argparse.ArgumentParser) -> None:
+    _with_model(parser).add_argument("--states", action="store_true", help="give the states in place of the outputs")
+
+
+def _with_model(parser: argparse.ArgumentParser) -> Any:
+    parser.add_argument("model", metavar="MODEL", help="a file from fit --out or canonjax.save")
+    _table(parser, "the saved names", "the saved names")
+    results = parser.add_argument_group("results")
+    results.add_argument("--level", type=_level, default=0.95, metavar="P", help="of the intervals (default: 0.95)")
+    results.add_argument("--out", metavar="TABLE", help="a .csv, .tsv or .xlsx file (default: CSV on standard output)")
+    return results
+
+
+def _table(parser: argparse.ArgumentParser, inputs: str, outputs: str) -> None:
+    parser.add_argument("file", metavar="FILE", help="a table: CSV, TSV, blank-separated, .xlsx, .mat or .npy")
+    columns = parser.add_argument_group("columns", _COLUMNS)
+    columns.add_argument("--inputs", metavar="COLS", help=f"default: {inputs}")
+    columns.add_argument("--outputs", metavar="COLS", help=f"default: {outputs}")
+    columns.add_argument("--time", metavar="COLS", help='the time, or "none" to take the rows as they are')
+    columns.add_argument("--resample", metavar="STEP", help="average over steps such as 0.5, 10s or 1h")
+    columns.add_argument("--hold-inputs", action="store_true", help="fill a gap in an input with the value before it")
+    reading = parser.add_argument_group("reading, where the file leaves it open")
+    reading.add_argument("--encoding", default="utf-8", metavar="NAME", help="such as cp1252 (default: utf-8)")
+    reading.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: . or ,")
+    reading.add_argument("--header", type=_whole(0), metavar="ROW", help="the row of names, from 1, or 0 for none")
+    reading.add_argument("--sheet", metavar="NAME", help="a worksheet, or a MATLAB variable")
+    dates = reading.add_mutually_exclusive_group()
+    dates.add_argument("--day-first", dest="dayfirst", action="store_const", const=True, help="01/02 is in February")
+    dates.add_argument("--month-first", dest="dayfirst", action="store_const", const=False, help="01/02 is in January")
+
+
+def _whole(least: int, most: float = math.inf) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not (text.strip().isdecimal() and least <= int(text) <= most):
+            span = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+            raise argparse.ArgumentTypeError(f"expected a whole number {span}, found {text!r}")
+        return int(text)
+
+    return convert
+
+
+def _delays(text: str) -> int | list[int]:
+    delays = [_whole(0, MOST_STEPS)(part) for part in text.split(",")]
+    return delays[0] if len(delays) == 1 else delays
+
+
+def _level(text: str) -> float:
+    try:
+        if 0 < float(text) < 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a probability between 0 and 1, such as 0.95; found {text!r}")

@@ -1,0 +1,52 @@
+"""canonjax fit: from a table to a model."""
+
+import argparse
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from canonjax.cli.files import check_outputs, concerning, read, select
+from canonjax.estimate.identify import identify
+from canonjax.io.atomic import atomic_write
+from canonjax.io.saving import save
+from canonjax.study.validate import validate
+from canonjax.tabulate import printable
+
+_TABLES = (".csv", ".tsv", ".txt", ".dat", ".xlsx", ".xlsm", ".mat", ".npy")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    outputs = {"--out": arguments.out, "--report": arguments.report}
+    check_outputs(outputs, [arguments.file])
+    for (option, path), suffix in zip(outputs.items(), (".json", ".html"), strict=True):
+        if path and Path(path).suffix.lower() in _TABLES:
+            raise ValueError(f"{option} {path}: this is the name of a table, expected a {suffix} file")
+    table = read(arguments.file, arguments)
+    with concerning(arguments.file):
+        y, u, notes = select(table, arguments.inputs, arguments.outputs, arguments)
+        options = {name: getattr(arguments, name) for name in ("order", "noise", "feedthrough", "delay")}
+        if u is None and (options["delay"] or options["feedthrough"]):
+            raise ValueError("--delay and --feedthrough concern inputs, but there are none: name them with --inputs")
+        _show_notes(notes)
+        fit = identify(y, u, **options)
+    # The files come before the summary, so that a closed pipe does not cost the fit.
+    if arguments.out:
+        save(fit, arguments.out)
+    summary, validation = fit.summary(), validate(fit)
+    if arguments.report:
+        from canonjax.cli.report import report  # matplotlib is slow to import
+
+        page = report(Path(arguments.file).name, notes, fit, summary, validation)
+        with atomic_write(arguments.report, text=True) as file:
+            file.write(page)
+    print(summary, validation, sep="\n\n")
+    if written := [path for path in outputs.values() if path]:
+        print(f"\nWrote {' and '.join(written)}.")
+    if not fit.converged:
+        print(f"warning: {fit.status}", file=sys.stderr)
+
+
+def _show_notes(notes: list[str]) -> None:
+    """At once, so that a wrong column is seen before the wait. If nobody reads them, the files are still wanted."""
+    with suppress(BrokenPipeError):
+        print(*map(printable, notes), "", sep="\n", flush=True)

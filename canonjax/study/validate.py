@@ -1,0 +1,177 @@
+"""How well a model explains a record."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from canonjax.arrays import as_count
+from canonjax.estimate.result import Fit
+from canonjax.kalman.inference import kalman_filter, rts_smoother
+from canonjax.kalman.problem import checked_records
+from canonjax.kalman.simulate import simulate
+from canonjax.model import Model
+from canonjax.records import Labels, Records, driving_inputs, is_frame, is_list_of_records
+from canonjax.study.residuals import ResidualTest, input_test, ljung_box
+from canonjax.tabulate import Table, as_html, as_text
+
+MOST_LAGS = 1000
+_VAGUE = 10  # times the least variance of an output's predictions
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Validation:
+    """A fit is 100 (1 - |y - model's y| / |y - mean of y|) percent. The lists hold an (N, m) array for each record."""
+
+    prediction_fit: np.ndarray  # one step ahead
+    simulation_fit: np.ndarray  # from the inputs alone
+    residual_variance: np.ndarray  # the mean square of `residuals`, near 1 for a right model
+    whiteness: ResidualTest
+    input_correlation: ResidualTest
+    predicted: list[np.ndarray]  # NaN where it rests on an unknown first state
+    simulated: list[np.ndarray]
+    residuals: list[np.ndarray]  # the one-step errors over their standard deviations
+    records: Records
+
+    def plot(self, kind: str | None = None, **options: Any) -> Any:
+        """A matplotlib figure: see `canonjax.plots.plot_validation`."""
+        from canonjax.plots import plot_validation
+
+        return plot_validation(self, kind, **options)
+
+    def table(self) -> Table:
+        labels = self.records.labels
+        columns = {"prediction fit": [format_percent(fit) for fit in self.prediction_fit]}
+        if labels.inputs:
+            columns["simulation fit"] = [format_percent(fit) for fit in self.simulation_fit]
+        columns["residual variance"] = [f"{variance:.3g}" for variance in self.residual_variance]
+        columns["whiteness p"] = [format_pvalue(p) for p in self.whiteness.pvalue]
+        for name, pvalues in zip(labels.inputs, self.input_correlation.pvalue.T, strict=True):
+            columns[f"p against {name}"] = [format_pvalue(p) for p in pvalues]
+        return Table(
+            f"Validation on {sum(self.records.lengths):,} samples",
+            ["output", *columns],
+            list(zip(labels.outputs, *columns.values(), strict=True)),
+            "A small p says that the residuals hold something which the model missed.",
+        )
+
+    def __repr__(self) -> str:
+        return as_text([self.table()])
+
+    def _repr_html_(self) -> str:
+        return as_html([self.table()])
+
+
+def validate(model: Model | Fit, y: Any = None, u: Any = None, *, lags: int | None = None) -> Validation:
+    """Predict and simulate one record or several, and test the residuals at up to `lags` lags (by default 20).
+
+    `model` may be a Fit. Frames are then matched to its channels by name, and without `y` its own data is used.
+    """
+    model, records = _model_and_records(model, y, u)
+    lags = int(np.clip(max(records.lengths) // 5, 1, 20)) if lags is None else as_count("lags", lags)
+    if lags > min(MOST_LAGS, max(records.lengths)):
+        raise ValueError(f"lags is {lags}, expected at most {MOST_LAGS} and the record's {max(records.lengths)}")
+    predicted, residuals = _one_step(model, records)
+    simulated = _simulated(model, records)
+    measured, joined = np.concatenate(list(records.y)), _joined(residuals, lags, np.nan)
+    return Validation(
+        _fit_percent(measured, np.concatenate(predicted)), _fit_percent(measured, np.concatenate(simulated)),
+        _mean(joined**2), ljung_box(joined, lags), _against_inputs(model, records, joined, lags), predicted, simulated,
+        residuals, records,
+    )  # fmt: skip
+
+
+def _model_and_records(model: Model | Fit, y: Any, u: Any) -> tuple[Model, Records]:
+    if not isinstance(model, Fit):
+        if y is None:
+            raise ValueError("y is missing, expected a record: only a Fit has data of its own")
+        return model, checked_records(model, y, u)
+    if model.is_batch or model.failed:
+        found = "a batch" if model.is_batch else f"a run that {model.status}"
+        raise ValueError(f"model is {found}; expected one fitted run, such as fits[i]")
+    if y is None and u is not None:
+        raise ValueError("u is given without y, expected both or neither")
+    if y is None:
+        return model.model, model.records
+    labels: Labels = model.labels
+    return model.model, checked_records(model.model, _by_name(y, labels.outputs), _by_name(u, labels.inputs))
+
+
+def _by_name(data: Any, names: tuple[str, ...]) -> Any:
+    """Frames that hold the named channels, with their columns in that order."""
+    if is_list_of_records(data):
+        return [_by_name(record, names) for record in data]
+    found = [str(name) for name in data.columns] if is_frame(data) and data.ndim == 2 else []
+    return data.iloc[:, [found.index(name) for name in names]] if found and sorted(found) == sorted(names) else data
+
+
+def _inputs(model: Model, u: Any) -> Any:
+    return u if model.n_inputs else None
+
+
+def _one_step(model: Model, records: Records) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The predictions and the standardised residuals, without the first few that only find the state."""
+    filtered = kalman_filter(model, records.y, _inputs(model, records.u))
+    H, D, R, u_offset, y_offset = (np.asarray(getattr(model, name)) for name in ("H", "D", "R", "u_offset", "y_offset"))
+    variances = [((H @ np.asarray(P)) * H).sum(-1) + R.diagonal() for P in filtered.predicted_cov]
+    least = np.min([variance.min(0) for variance in variances], axis=0)
+    predicted, residuals = [], []
+    for y, u, x, variance in zip(records.y, records.u, filtered.predicted_mean, variances, strict=True):
+        mean = np.asarray(x) @ H.T + driving_inputs(u, u_offset, model.delay) @ D.T + y_offset
+        vague = (np.cumsum(~np.isnan(y), axis=0) <= model.order) & (variance > _VAGUE * least)
+        predicted.append(np.where(vague, np.nan, mean))
+        residuals.append((y - predicted[-1]) / np.sqrt(np.where(variance > 0, variance, np.nan)))
+    return predicted, residuals
+
+
+def _simulated(model: Model, records: Records) -> list[np.ndarray]:
+    """The response to the inputs, without noise, from the smoother's estimate of each record's first state."""
+    states = rts_smoother(model, records.y, _inputs(model, records.u)).mean
+    quiet = {name: np.zeros_like(array) for name, array in model.arrays().items() if name in ("Q", "R", "S")}
+    arrays, key = model.arrays() | quiet | {"P0": quiet["Q"]}, jax.random.key(0)
+
+    def response(x0: np.ndarray, u: np.ndarray) -> np.ndarray:
+        started = Model.unchecked(model.dt, model.delay, **arrays | {"x0": x0})
+        try:
+            return np.asarray(simulate(started, len(u), key=key, u=_inputs(model, u)).y)
+        except ValueError:
+            if np.abs(np.linalg.eigvals(model.F)).max() <= 1:
+                raise
+            return np.full((len(u), model.n_outputs), np.inf)  # an unstable model overflows
+
+    return [response(np.asarray(x)[0], u) for x, u in zip(states, records.u, strict=True)]
+
+
+def _against_inputs(model: Model, records: Records, residuals: np.ndarray, lags: int) -> ResidualTest:
+    """The lags of an input with a long delay lie about that delay."""
+    first = np.maximum(model.delay - lags // 2, 0)
+    inputs = [driving_inputs(u, np.asarray(model.u_offset), first) for u in records.u]
+    test = input_test(residuals, _joined(inputs, lags, 0.0), lags)
+    return test._replace(lags=test.lags + first[:, None])
+
+
+def _joined(records: list[np.ndarray], lags: int, filler: float) -> np.ndarray:
+    """End to end, each behind enough filler that no lag reaches from one into the next."""
+    spacer = np.full((lags, records[0].shape[1]), filler)
+    return np.concatenate([part for record in records for part in (spacer, record)])
+
+
+def _mean(values: np.ndarray) -> np.ndarray:
+    count = (~np.isnan(values)).sum(0)
+    return np.nansum(values, axis=0) / np.where(count, count, np.nan)
+
+
+def _fit_percent(measured: np.ndarray, modelled: np.ndarray) -> np.ndarray:
+    measured = np.where(np.isnan(modelled), np.nan, measured)
+    spread = _mean((measured - _mean(measured)) ** 2)
+    with np.errstate(over="ignore"):
+        return 100 * (1 - np.sqrt(_mean((measured - modelled) ** 2) / np.where(spread > 0, spread, np.nan)))
+
+
+def format_percent(fit: float) -> str:
+    return "no data" if np.isnan(fit) else "diverges" if fit < -1e4 else f"{fit:.2f}%"
+
+
+def format_pvalue(p: float) -> str:
+    return "not tested" if np.isnan(p) else "<1e-6" if p < 1e-6 else f"{p:.2g}"
