@@ -69,8 +69,9 @@ def _simulate(system: System, y_offset: Array, keys: Array, inputs: Array) -> tu
     start, noise = root(system.P0), root(system.noise)
 
     def one_run(key: Array, run: Array) -> tuple[Array, Array]:
-        # XLA draws fastest along long rows of whole vectors. Drawing in float64 would more than double the run's time.
-        draws = jax.random.normal(key, (len(noise), 16 * (steps // 16 + 1)), jnp.float32).astype(float)
+        # XLA draws fastest in an even number of long rows. Drawing in float64 would double the run's time.
+        shape = len(noise) + len(noise) % 2, 16 * (steps // 16 + 1)
+        draws = jax.random.normal(key, shape, jnp.float32)[: len(noise)].astype(float)
         pushes = jnp.einsum("jk,ij->ki", draws, noise)[:steps] + mm(inputs[run % len(inputs)], system.theta[:, n:].T)
         x = recurrence(system.F, (system.x0 + mv(start, draws[:n, -1]))[None], pushes[:-1, None, :n])[:, 0]
         return mm(x, system.H.T) + pushes[:, n:] + y_offset, x
