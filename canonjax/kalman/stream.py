@@ -80,7 +80,7 @@ class Stream:
     def _scan_head(self) -> None:
         """Keep the widening apart until the record has narrowed it."""
         size = self.sizes[0]
-        floor = np.diagonal(self.system.noise)[: self.axes["n"]] + 1e-14 * np.diagonal(self.system.P0)
+        floor = np.diagonal(self.system.noise)[: self.axes["n"]] + 1e-14 * np.asarray(self.system.P0).diagonal()
         while True:
             piece, ending = self._scan(size)
             narrow = (np.diagonal(ending.doubt) <= _HARMLESS * (np.diagonal(ending.P) + floor)).all()
