@@ -1,45 +1,119 @@
 """From a raw record to a fitted model, with nothing to choose."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
-from canonjax.arrays import as_choice, as_count
-from canonjax.estimate.fit import fit
+from canonjax.arrays import as_choice, as_count, is_traced
+from canonjax.estimate.candidates import Screen, Structure
+from canonjax.estimate.finalists import Finalists
+from canonjax.estimate.prepare import unfit_reason
 from canonjax.estimate.result import Fit
-from canonjax.estimate.subspace import subspace
-from canonjax.forms.canonical import ljung
-from canonjax.forms.indices import best_indices
-from canonjax.records import as_records
+from canonjax.estimate.selection import CRITERIA, Selection, Wanted
+from canonjax.forms.canonical import as_order
+from canonjax.forms.form import NOISES
+from canonjax.model import as_delay
+from canonjax.parallel import single_threaded_blas
+from canonjax.progress import progress_bar
+from canonjax.records import Records, as_records
+
+DEFAULT_MAX_ORDER = 20
+DEFAULT_MAX_DELAY = 100
+MOST_DELAY_LAGS = 5000  # max_delay times the channels
 
 
 def identify(
     y: Any, u: Any = None, *, order: int | None = None, noise: str | None = None, feedthrough: bool | None = None,
-    delay: Any = None, criterion: str = "bic", max_order: int | None = None, offset: bool = True,
-    progress: bool | None = None,
+    delay: Any = None, criterion: str = "bic", max_order: int | None = None, max_delay: int | None = None,
+    offset: bool = True, shrink: bool | None = None, progress: bool | None = None,
 ) -> Fit:  # fmt: skip
-    """A maximum-likelihood fit whose order, feedthrough and form are found from the data, unless given."""
+    """A fit with nothing to choose: whatever is left as None is found from the data.
+
+    The order, the feedthrough and each input's delay are those with the lowest `criterion` ("bic", "aic" or "aicc"),
+    up to `max_order` (20) and `max_delay` (100). The noise is "innovations" unless given, and the form is the
+    best-conditioned of Ljung's. A record too short for its model is fitted under a prior, unless `shrink=False`.
+    `.candidates` is the table of what was compared, and `.candidates.attrs["notes"]` says what deserves a look.
+    """
+    records = as_records(y, u)
+    if is_traced(records.y, records.u):
+        raise ValueError("y or u is traced, expected concrete arrays: call identify outside jit, vmap and grad")
+    wanted = _wanted(records, order, noise, feedthrough, delay, criterion, max_order, max_delay, offset)
+    with single_threaded_blas(), progress_bar("identify", None, " models", progress) as bar:
+        samples = sum(int(np.isfinite(record).any(1).sum()) for record in records.y)
+        selection = Selection(_screen(records, wanted), wanted, samples, bar.update)
+        selection.search()
+        finalists = Finalists(y, u, records, selection, _as_switch("shrink", shrink), bar.update)
+        winner, result = finalists.decide()
+    table = _table(selection, finalists, winner)
+    table.attrs["notes"] = [*_notes(selection, winner), *finalists.notes]
+    return result.with_source(candidates=table)
+
+
+def _wanted(
+    records: Records, order: Any, noise: Any, feedthrough: Any, delay: Any, criterion: str, max_order: Any,
+    max_delay: Any, offset: bool,
+) -> Wanted:  # fmt: skip
+    """The options, checked."""
+    m, r = len(records.labels.outputs), len(records.labels.inputs)
+    order = None if order is None else as_order(order)
+    if reason := unfit_reason(records.y, records.u, records.labels, order=order or 1, offset=offset):
+        raise ValueError(reason)
+    delay = None if delay is None and r else as_delay(delay, r)
+    if delay and max(delay) >= max(records.lengths) - 1:
+        raise ValueError(f"delay is {max(delay)} samples, expected less than the record's {max(records.lengths)}")
+    most_delay = MOST_DELAY_LAGS // (m + r)
+    max_delay = min(DEFAULT_MAX_DELAY, most_delay) if max_delay is None else as_count("max_delay", max_delay, least=0)
+    if max_delay > most_delay:
+        raise ValueError(f"max_delay is {max_delay}, expected at most {most_delay} for {m + r} channels: pass delay")
+    max_order = order or DEFAULT_MAX_ORDER if max_order is None else as_order(as_count("max_order", max_order))
+    if order and order > max_order:
+        raise ValueError(f"order is {order}, expected at most max_order={max_order}")
+    return Wanted(
+        order, _as_switch("feedthrough", feedthrough), delay,
+        "innovations" if noise is None else as_choice("noise", noise, NOISES),
+        as_choice("criterion", criterion, CRITERIA), max_order, max_delay, bool(offset),
+    )  # fmt: skip
+
+
+def _as_switch(name: str, value: Any) -> bool | None:
+    if value not in (None, True, False):
+        raise ValueError(f"{name} must be True, False or None, found {value!r}")
+    return None if value is None else bool(value)
+
+
+def _screen(records: Records, wanted: Wanted) -> Screen:
+    return Screen(records, wanted.offset, wanted.order)
+
+
+def _table(selection: Selection, finalists: Finalists, winner: Structure) -> Any:
+    """A row for each candidate, best first. The screen's likelihoods are shifted to agree with its best one's fit."""
     import pandas as pd
 
-    records = as_records(y, u)
-    m, r, N = len(records.labels.outputs), len(records.labels.inputs), sum(records.lengths)
-    cost = np.log(N) if as_choice("criterion", criterion, ("bic", "aic")) == "bic" else 2
-    rows, models = [], []
-    for n in range(1, (max_order or 10) + 1) if order is None else [as_count("order", order)]:
-        for direct in (False, True)[: 1 + bool(r)] if feedthrough is None else [feedthrough]:
-            try:
-                models.append(subspace(y, n, u=u, feedthrough=direct, offset=offset, delay=delay))
-            except ValueError:
-                if not rows:
-                    raise
-                continue
-            count = n * (2 * m + r) + m * r * direct + m * offset + m * (m + 1) // 2
-            loglik = -N * np.linalg.slogdet(2 * np.pi * np.e * np.asarray(models[-1].R))[1] / 2
-            rows.append({"order": n, "feedthrough": direct, "parameters": count, "loglik": loglik})
-            rows[-1][criterion] = cost * count - 2 * loglik
-    table = pd.DataFrame(rows).sort_values(criterion)
-    best = models[table.index[0]]
-    ends = np.cumsum(best_indices(best.F, best.H, best.P0))
-    form = ljung(ends, noise=noise or "innovations", feedthrough=bool(table.feedthrough.iloc[0]))
-    result = fit(y, form, u=u, offset=offset, delay=delay, progress=progress)
-    return result.with_source(candidates=table.reset_index(drop=True))
+    found, exact = selection.screen.found, finalists.logliks
+    shift = exact[selection.best] - found[selection.best].loglik
+    logliks = {one: estimate.loglik + shift for one, estimate in found.items()} | exact
+    rows = [
+        one._asdict()
+        | {"parameters": selection.parameters(one), "loglik": loglik}
+        | {selection.wanted.criterion: selection.penalty(one) - 2 * loglik, "fitted": one in exact}
+        | {"chosen": one == winner}
+        for one, loglik in logliks.items()
+    ]
+    return pd.DataFrame(rows).sort_values(selection.wanted.criterion, ignore_index=True)
+
+
+def _notes(selection: Selection, winner: Structure) -> list[str]:
+    notes = []
+    if selection.wanted.order is None and winner.order == selection.wanted.max_order:
+        notes.append(f"The order is the highest tried, max_order={winner.order}: a higher one may fit better.")
+    if selection.feedback is not None:
+        notes.append(
+            "Past outputs help to predict the inputs, as under feedback. "
+            + (
+                "D was kept, as it explains more than a controller would: pass feedthrough=False if the plant has none."
+                if winner.feedthrough and 0 in winner.delay
+                else "No input was found to act within the sample."
+            )
+        )
+    return notes

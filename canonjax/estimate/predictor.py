@@ -21,7 +21,7 @@ def fit_linear_part(
     spare = samples - (len(theta) + n * len(pieces)) / m
     if spare < max(samples / 2, 2 * m) or not all(np.isfinite(z).all() for z in pieces):
         return None
-    responses = _free_responses(A, H, max(map(len, pieces)))
+    responses = free_responses(A, H, max(map(len, pieces)))
     tables = [_regressors(responses[: len(z)], z, feedthrough) for z in pieces]
     for _ in range(1 if m == 1 else 2):
         root = np.linalg.cholesky(Sigma_e)
@@ -47,7 +47,7 @@ def _affordable(records: list[np.ndarray], budget: int, order: int) -> list[np.n
     return pieces
 
 
-def _free_responses(A: np.ndarray, H: np.ndarray, steps: int) -> np.ndarray:
+def free_responses(A: np.ndarray, H: np.ndarray, steps: int) -> np.ndarray:
     """H A^k for k < steps."""
     responses, power = H, A
     while len(responses) < steps * len(H):

@@ -215,7 +215,14 @@ def refit_predictor(
     fitted = fit_linear_part(A, H, np.hstack([K, B - K @ D]), D, Sigma_e, records, feedthrough)
     if fitted is None:
         return realization, np.zeros(m)
-    gain, D, level, Sigma_e = fitted
+    return with_linear_part(realization, A, *fitted)
+
+
+def with_linear_part(
+    realization: Realization, A: np.ndarray, gain: np.ndarray, D: np.ndarray, level: np.ndarray, Sigma_e: np.ndarray
+) -> tuple[Realization, np.ndarray]:
+    """The realization with its own H and this predictor, and the outputs' offset behind the predictor's `level`."""
+    H, m = realization.H, len(level)
     K = gain[:, :m]
     offset = _offset_behind(level[:, None], np.eye(m) - H @ solve(np.eye(len(A)) - A, K))
     return realization._replace(F=A + K @ H, B=gain[:, m:] + K @ D, D=D, K=K, Sigma_e=Sigma_e), offset

@@ -55,7 +55,7 @@ def subspace(
     mean, gram = window_moments(total)
     found = [realize(gram, m, r, order, past, future, method, feedthrough) for past, future in pairs]
     best, level = _best(found, mean, gram, whole, feedthrough)
-    return _model(best, level, scaling, records.labels.dt, delay)
+    return as_model(best, level, scaling, records.labels.dt, delay)
 
 
 def _best(
@@ -145,7 +145,7 @@ def _summed(pieces: Iterable[np.ndarray], width: int, channels: int) -> WindowSu
     return WindowSums(products, count, width)
 
 
-def _model(found: Realization, level: np.ndarray, scaling: Scaling, dt: float | None, delay: Sequence[int]) -> Model:
+def as_model(found: Realization, level: np.ndarray, scaling: Scaling, dt: float | None, delay: Sequence[int]) -> Model:
     """The realization in the user's units. Its first state has the mean and covariance of the states in the data."""
     F, B, H, D, K, Sigma_e, state_cov, _ = found
     y_scale, u_scale = scaling.y_scale[:, None], scaling.u_scale

@@ -1,0 +1,151 @@
+"""Candidate structures for a set of records, each estimated and scored in NumPy."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from canonjax.estimate.gaps import redraw_gaps
+from canonjax.estimate.polish import Predictor, Stretches, polish
+from canonjax.estimate.prepare import standardise
+from canonjax.estimate.realization import Realization, output_offset, prediction_score, realize, with_linear_part
+from canonjax.estimate.subspace import as_model
+from canonjax.estimate.windows import horizons, window_moments, window_sums
+from canonjax.kalman.lags import compress
+from canonjax.model import Model
+from canonjax.records import Records, driving_inputs
+
+_MOST_VALUES = 12_000  # of y, where candidates are polished
+_MOST_UNPOLISHED_VALUES = 1_000_000
+_MOST_POLISHED_PARAMETERS = 600
+_LONG_RECORD_PIECES = 4
+_QUICK_STARTS, _QUICK_STEPS = 3, 6
+_ENOUGH_AGREEING, _AGREEMENT = 3, 0.5  # starts, and nats
+_REDRAW_LAGS = 8
+
+
+class Structure(NamedTuple):
+    order: int
+    feedthrough: bool
+    delay: tuple[int, ...]
+
+
+class Screen:
+    """The standardised data, or an affordable part of it, on which all the candidates are compared."""
+
+    def __init__(self, records: Records, offset: bool, order: int | None) -> None:
+        self.m, self.r, self.dt = len(records.labels.outputs), len(records.labels.inputs), records.labels.dt
+        self.polishes = (order or 3) * (2 * self.m + self.r) + self.m * self.r <= _MOST_POLISHED_PARAMETERS / (1 if order else 4)
+        budget = (_MOST_VALUES if self.polishes else _MOST_UNPOLISHED_VALUES) // self.m
+        spans = _spread(records.lengths, max(budget, 40 * (self.m + self.r)))
+        ys, us = ([signal[i][span] for i, span in spans] for signal in (records.y, records.u))
+        self.pieces, self.scaling = standardise(ys, us, offset)
+        self.missing = [np.isnan(y) for y in ys]
+        self.is_partial = sum(map(len, ys)) < sum(records.lengths)
+        self.is_rough = not self.polishes or any(missing.any() for missing in self.missing)
+        self.found: dict[Structure, Predictor] = {}
+        self.skipped = 0
+        self._windows: dict[tuple[tuple[int, ...], int], tuple[np.ndarray, np.ndarray]] = {}
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(z) - self.skipped for z in self.pieces if len(z) > self.skipped]
+
+    def expect_delays(self, likely: tuple[int, ...], longest: int) -> None:
+        """Leave out the first rows, which depend on inputs from before the record, and redraw the gaps."""
+        for z, missing in zip(self.pieces, self.missing, strict=True):
+            if missing.any():
+                redrawn = redraw_gaps(self._delayed(z, likely), missing, _REDRAW_LAGS)
+                z[len(z) - len(redrawn) :, : self.m] = redrawn[:, : self.m]
+        self.skipped = longest
+
+    def horizons(self, order: int) -> list[tuple[int, int]]:
+        lengths = self.lengths
+        return horizons(order, self.m, self.r, sum(lengths), int(np.median(lengths)), len(lengths))
+
+    def estimate(self, structure: Structure, near: Predictor | None, to_beat: float | None = None) -> Predictor:
+        """Quickly; or, given a likelihood `to_beat`, from starts enough to trust. `near` is a similar one's estimate."""
+        pieces = [self._delayed(z, structure.delay)[self.skipped :] for z in self.pieces if len(z) > self.skipped]
+        if not self.polishes:
+            self.found[structure] = self.found.get(structure) or self._unpolished(structure, pieces)
+            return self.found[structure]
+        data, known = Stretches.of(pieces), self.found.get(structure)
+        starts = itertools.chain(
+            [_resized(one, structure.order) for one in (known, near) if one],
+            ((one.F - one.K @ one.H, one.H, one.Sigma_e) for one in self._realizations(structure, pieces)),
+        )
+        if to_beat is None:
+            first = _best([polish(*one, data, structure.feedthrough, 0) for one in itertools.islice(starts, _QUICK_STARTS)])
+            results = [polish(first.A, first.H, first.Sigma_e, data, structure.feedthrough, _QUICK_STEPS)]
+        else:
+            results = []
+            for start in starts:
+                bar = max([to_beat, *(one.objective for one in results)])
+                results.append(polish(*start, data, structure.feedthrough, to_beat=bar))
+                if sum(one.objective > _best(results).objective - _AGREEMENT for one in results[bool(known) :]) >= _ENOUGH_AGREEING:
+                    break
+        self.found[structure] = _best([*results, known] if known else results)
+        return self.found[structure]
+
+    def model(self, structure: Structure) -> Model:
+        """The candidate's estimate, in the user's units."""
+        A, H, gain, direct, Sigma_e, state_cov, *_ = self.found[structure]
+        D = direct[:, :-1] if structure.feedthrough else np.zeros((self.m, self.r))
+        blank = Realization(A, gain, H, D, gain, Sigma_e, state_cov, np.zeros(0))
+        return as_model(*with_linear_part(blank, A, gain, D, direct[:, -1], Sigma_e), self.scaling, self.dt, structure.delay)
+
+    def _delayed(self, z: np.ndarray, delay: tuple[int, ...]) -> np.ndarray:
+        return np.hstack([z[:, : self.m], driving_inputs(z[:, self.m : -1], np.zeros(self.r), delay), z[:, -1:]])
+
+    def _moments(self, delay: tuple[int, ...], pieces: list[np.ndarray], width: int) -> tuple[np.ndarray, np.ndarray]:
+        if (delay, width) not in self._windows:
+            self._windows = dict(list(self._windows.items())[-8:])
+            self._windows[delay, width] = window_moments(window_sums(compress(pieces, width), width))
+        return self._windows[delay, width]
+
+    def _realizations(self, structure: Structure, pieces: list[np.ndarray]) -> Iterator[Realization]:
+        for pair in self.horizons(structure.order):
+            gram = self._moments(structure.delay, pieces, sum(pair))[1]
+            for method in ("cca", "pbsid"):
+                yield realize(gram, self.m, self.r, structure.order, *pair, method, structure.feedthrough)
+
+    def _unpolished(self, structure: Structure, pieces: list[np.ndarray]) -> Predictor:
+        """The better of two subspace estimates, scored on windows of the same width for every order."""
+        mean, gram = self._moments(structure.delay, pieces, max(map(sum, self.horizons(1))))
+        found = list(itertools.islice(self._realizations(structure, pieces), 2))
+        scores = [float(prediction_score(one, gram)) for one in found]
+        best = found[int(np.argmax(scores))]
+        F, B, H, D, K, Sigma_e, state_cov, _ = best
+        A, offset = F - K @ H, output_offset(best, mean)
+        level = offset - H @ np.linalg.solve(np.eye(len(A)) - A, K @ offset)
+        direct = np.c_[D[:, : self.r * structure.feedthrough], level]
+        return Predictor(A, H, np.c_[K, B - K @ D], direct, Sigma_e, state_cov, sum(self.lengths) * max(scores), 0.0)
+
+
+def _best(results: list[Predictor]) -> Predictor:
+    return max(results, key=lambda one: one.objective)
+
+
+def _resized(predictor: Predictor, order: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A, H and Sigma_e with the least used states cut off (balanced truncation), or with new ones added."""
+    A, H, extra = predictor.A, predictor.H, order - len(predictor.A)
+    if extra < 0:
+        kept = np.linalg.eigh(predictor.state_cov)[1][:, -order:]
+        A, H = kept.T @ A @ kept, H @ kept
+        A /= max(np.abs(np.linalg.eigvals(A)).max() / 0.999, 1)
+    elif extra:
+        A = np.pad(A, (0, extra)) + np.diag(np.r_[np.zeros(len(A)), np.linspace(0.6, -0.4, extra)])
+        H = np.c_[H, np.sqrt(predictor.Sigma_e.diagonal())[:, None].repeat(extra, 1)]
+    return A, H, predictor.Sigma_e
+
+
+def _spread(lengths: list[int], budget: int) -> list[tuple[int, slice]]:
+    """Stretches of the records, of about `budget` samples in all, spread evenly over them."""
+    if sum(lengths) <= budget:
+        return [(i, slice(None)) for i in range(len(lengths))]
+    size = budget // _LONG_RECORD_PIECES
+    spans = [(i, first, min(first + size, N)) for i, N in enumerate(lengths) for first in range(0, max(N - size // 2, 1), size)]
+    count = min(max(round(len(spans) * budget / sum(last - first for _, first, last in spans)), 1), len(spans))
+    picked = (spans[k] for k in np.linspace(0, len(spans) - 1, count).round().astype(int))
+    return [(i, slice(first, last)) for i, first, last in picked]

@@ -1,0 +1,117 @@
+"""The search for the structure with the lowest criterion: a scan of the orders, then a descent among neighbours."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from canonjax.estimate.arx import feedback_within_sample, first_lags
+from canonjax.estimate.candidates import Screen, Structure
+from canonjax.forms.canonical import free
+from canonjax.forms.slots import Slots, covariance_entries
+
+CRITERIA = ("bic", "aic", "aicc")
+
+_PATIENCE = 3  # orders in a row that fail to improve
+_DELAY_SLACK = 2  # how far past the regressions' guess a delay may move
+
+
+class Wanted(NamedTuple):
+    """What the user fixed. None is to be found."""
+
+    order: int | None
+    feedthrough: bool | None
+    delay: tuple[int, ...] | None
+    noise: str
+    criterion: str
+    max_order: int
+    max_delay: int
+    offset: bool
+
+
+class Selection:
+    """The candidates compared so far, and the rule that ranks them."""
+
+    def __init__(self, screen: Screen, wanted: Wanted, samples: int, each_candidate: Callable[[], object]) -> None:
+        self.screen, self.wanted, self.samples, self._each_candidate = screen, wanted, samples, each_candidate
+        free_to_drop = screen.r and wanted.feedthrough is None
+        self.feedback = feedback_within_sample(screen.pieces, screen.m) if free_to_drop else None
+        self.seed = self._seed()
+        self.moves_delays = wanted.delay is None and any(self.seed.delay)
+        slack = _DELAY_SLACK * self.moves_delays
+        screen.expect_delays(self.seed.delay, max(self.seed.delay, default=0) + slack)
+
+    def parameters(self, structure: Structure) -> int:
+        """How many the data determine. A delay that was searched for counts as one."""
+        n, m, r = structure.order, self.screen.m, self.screen.r
+        noise = n * m + m * (m + 1) // 2
+        if self.wanted.noise != "innovations":
+            noise = min(noise, Slots.of(covariance_entries(free(n, noise=self.wanted.noise), m)).count)
+        delays = int(np.count_nonzero(structure.delay)) * (self.wanted.delay is None)
+        return n * (m + r) + m * r * structure.feedthrough + m * self.wanted.offset + noise + delays
+
+    def penalty(self, structure: Structure) -> float:
+        """What the criterion adds to -2 log-likelihood."""
+        count, values = self.parameters(structure), self.samples * self.screen.m
+        each = {"bic": np.log(self.samples), "aic": 2, "aicc": 2 * values / max(values - count - 1, 1e-9)}
+        uses_present_input = structure.feedthrough and 0 in structure.delay
+        return count * each[self.wanted.criterion] + (self.feedback or 0.0) * uses_present_input
+
+    def score(self, structure: Structure) -> float:
+        return self.penalty(structure) - 2 * self.screen.found[structure].loglik
+
+    @property
+    def best(self) -> Structure:
+        return min(self.screen.found, key=self.score)
+
+    def allows(self, structure: Structure) -> bool:
+        wanted, (order, feedthrough, delay) = self.wanted, structure
+        affordable = 1 <= order <= wanted.max_order and 3 * self.parameters(structure) <= self.samples * self.screen.m
+        return (
+            (order == self.seed.order or (wanted.order is None and affordable))
+            and (feedthrough == self.seed.feedthrough or (wanted.feedthrough is None and self.screen.r > 0))
+            and (delay == self.seed.delay or (self.moves_delays and max(delay) <= min(self.screen.skipped, wanted.max_delay)))
+            and bool(self.screen.horizons(order))
+        )
+
+    def search(self) -> Structure:
+        structure, previous = self.seed, None
+        while self.allows(structure) and (not previous or structure.order <= self.best.order + _PATIENCE):
+            previous = self.screen.estimate(structure, previous)
+            structure = structure._replace(order=structure.order + 1)
+            self._each_candidate()
+        tried: set[Structure] = set()
+        while untried := [one for one in (self.best, *self._neighbours(self.best)) if one not in tried and self.allows(one)]:
+            structure, best = untried[0], self.best
+            near = None if structure == best else self.screen.found[best]
+            self.screen.estimate(structure, near, to_beat=(self.penalty(structure) - self.score(best)) / 2)
+            tried.add(structure)
+            self._each_candidate()
+        return self.best
+
+    def _seed(self) -> Structure:
+        """Where the search begins: the widest of the structures that the regressions suggest."""
+        wanted, screen = self.wanted, self.screen
+        feedthrough, delay = wanted.feedthrough is not False and screen.r > 0, wanted.delay
+        if delay is None:
+            reach = min(wanted.max_delay, int(np.median(screen.lengths)) // 5)
+            lags = first_lags(screen.pieces, screen.m, reach) if screen.r and reach else (0,) * screen.r
+            # A first lag of 1 needs no delay: it is D = 0.
+            delay = _moved(lags, 0 if feedthrough and 1 < max(lags) <= reach else -1)
+        return Structure(wanted.order or 1, feedthrough, delay)
+
+    def _neighbours(self, structure: Structure) -> Iterator[Structure]:
+        n, feedthrough, delay = structure
+        # Delay d without D is delay d + 1 with D, and a state can stand in for a sample of delay.
+        yield Structure(n, not feedthrough, _moved(delay, -1 if feedthrough else 1))
+        yield Structure(n, not feedthrough, delay)
+        yield from (structure._replace(order=n + step) for step in (-1, 1, -2))
+        for j in range(len(delay)):
+            for step, more in ((-1, 0), (1, 0), (1, -1), (-delay[j], 0), (-1, 1)):
+                yield Structure(n + more, feedthrough, _moved(delay, step * (np.arange(len(delay)) == j)))
+        if any(delay):
+            yield from (Structure(n, direct, (0,) * len(delay)) for direct in (False, True))
+
+
+def _moved(delay: tuple[int, ...], step: int | np.ndarray) -> tuple[int, ...]:
+    return tuple(np.maximum(np.array(delay, dtype=int) + step, 0).tolist())
