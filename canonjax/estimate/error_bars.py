@@ -1,6 +1,5 @@
 """The error bars of a fit, from the Gauss-Newton information of its own records, which holds under feedback too."""
 
-import functools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from canonjax.arrays import Array
 from canonjax.estimate.entries import Linearised, entry_shapes, linearise
+from canonjax.estimate.lazy import compiled
 from canonjax.estimate.problem import Problem, Route
 from canonjax.estimate.sensitivity import record_information
 from canonjax.estimate.uncertainty import RANK_TOLERANCE, ErrorBars, error_bars_from, scaled_spectrum, with_prior
@@ -94,7 +94,7 @@ def quick_information(layout: Layout, point: Linearised, problem: Problem) -> np
     return matrix if truncation < 1e-12 and rounding < 1e-6 and np.isfinite(matrix).all() else None
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@compiled(static_argnums=0)
 def _from_lags(route: Route, system: System, directions: System, records: Any) -> tuple[Array, Array, Array]:
     expected = route.expect(system, records, None)
     return information(system, expected, directions).matrix, expected.truncation, expected.rounding

@@ -127,6 +127,8 @@ class Fit(Uncertain):
         if self.source.error_bars is None:
             return error_bars_of(self)
         runs, bars = self.source.error_bars
+        if np.array_equal(runs, self.run):
+            return bars
         return jax.tree.map(lambda leaf: leaf[np.searchsorted(runs, self.run)], bars)
 
     def with_error_bars(self, bars: ErrorBars) -> Self:

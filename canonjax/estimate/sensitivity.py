@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
+from canonjax.estimate.lazy import compiled
 from canonjax.kalman.system import Gain, System, innovation_covariance, predict
 
 _BLOCK = 256  # samples
@@ -126,7 +127,7 @@ def _sweep(
     return total, np.asarray(state.first)[:kept], np.asarray(state.r)[:kept]
 
 
-@jax.jit
+@compiled()
 def _block(system: System, directions: System, state: _Running, z: Array, lengths: Array, noise_free: Array) -> Array:
     m, n = system.H.shape
 

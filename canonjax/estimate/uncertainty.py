@@ -1,6 +1,5 @@
 """From an information matrix to error bars: for the parameters, the model's entries and any function of them."""
 
-import functools
 from collections.abc import Callable
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,8 +10,10 @@ import numpy as np
 
 from canonjax.arrays import Array, as_float
 from canonjax.estimate.entries import Entries, Linearised, system_arrays
+from canonjax.estimate.lazy import compiled
 from canonjax.forms.layout import Layout
 from canonjax.forms.slots import Slots
+from canonjax.kalman.results import Interval
 from canonjax.model import Model
 from canonjax.systems.response import frequency_response, poles
 
@@ -33,11 +34,6 @@ class ErrorBars(NamedTuple):
     entries: Array  # those of the model's entries, as `Entries.of` reads them
     values: Array  # the entries themselves
     on_boundary: Array
-
-
-class Interval(NamedTuple):
-    low: Any
-    high: Any
 
 
 class Estimate(NamedTuple):
@@ -172,7 +168,7 @@ class Uncertain:
         return Entries.unchecked(self.model.dt, self.model.delay, **arrays)
 
     def interval(self, level: float = 0.95) -> Interval:
-        """Normal confidence intervals: `.low` and `.high`, each shaped like `stderr`."""
+        """Normal confidence intervals: `.lower` and `.upper`, each shaped like `stderr`."""
         reach, entries, stderr = normal_quantile(level), self.entries, self.stderr
         return Interval(*(jax.tree.map(lambda a, b, z=z: a + z * b, entries, stderr) for z in (-reach, reach)))
 
@@ -209,7 +205,7 @@ class Uncertain:
         return np.asarray(self.error_bars.axes)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@compiled(static_argnums=(0, 1))
 def _value_and_slopes(layout: Layout, function: Callable, values: Array, model: Model, arguments: tuple) -> tuple:
     def result(values: Array) -> tuple[Array, Array]:
         arrays = model.arrays() | system_arrays(layout.system_of_values(values, jnp.ones(layout.outputs)))

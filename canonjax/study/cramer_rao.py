@@ -69,7 +69,13 @@ def cramer_rao(
     estimated too. `start` is "known" (the model's own x0 and P0), or as in `fit`. `experiments` counts records that
     are fitted together; they share `u`, or it holds one input for each.
     """
-    model, own = in_form(model, form)
+    return bound_at(*in_form(model, form), form, steps, u, offset, start, experiments)
+
+
+def bound_at(
+    model: Model, own: np.ndarray, form: Form, steps: int, u: Any, offset: bool, start: str, experiments: int | None
+) -> Bound:
+    """`cramer_rao` for what `in_form` gave."""
     steps, start = as_count("steps", steps), as_choice("start", start, ("known", *STARTS))
     layout = layout_of(form, model.n_outputs, model.n_inputs, offset, "steady" if start == "known" else start)
     require_size(layout)

@@ -1,0 +1,107 @@
+"""Many runs a chunk at a time: their simulation, and their fits as flat arrays that join into one batch."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from canonjax.arrays import as_count
+from canonjax.estimate.result import Fit, Source, Trace
+from canonjax.estimate.uncertainty import ErrorBars
+from canonjax.kalman.simulate import run_keys, simulate_runs
+from canonjax.model import AXES, Model
+from canonjax.parallel import parallel_map
+
+# Arrays by name, with a leading axis over runs.
+Chunk = dict[str, np.ndarray]
+
+MOST_RUNS = 10_000_000
+_CHUNK_VALUES = 1 << 23
+_CHUNK_RUNS = 512
+_SIMULATED_TOGETHER = 8
+_NESTED = ("model", "trace", "source")
+
+
+def as_runs(runs: Any) -> int:
+    if as_count("runs", runs, least=2) > MOST_RUNS:
+        raise ValueError(f"runs is {runs}, above the limit of {MOST_RUNS:,}")
+    return int(runs)
+
+
+def chunk_size(model: Model, steps: int, parameters: int) -> int:
+    """How many runs fit in a modest amount of memory."""
+    values = steps * model.n_outputs + 2 * parameters**2
+    most = _CHUNK_RUNS if jax.default_backend() == "cpu" else 8 * _CHUNK_RUNS
+    return int(np.clip(most // _CHUNK_RUNS * _CHUNK_VALUES // values, 2, most))
+
+
+def split(span: range, size: int) -> list[range]:
+    """Into nearly equal parts of at most `size`."""
+    edges = np.linspace(span.start, span.stop, -(-len(span) // size) + 1).round().astype(int).tolist()
+    return [range(first, last) for first, last in zip(edges, edges[1:], strict=False)]
+
+
+def simulated_outputs(model: Model, steps: int, key: Any, runs: range, u: Any) -> np.ndarray:
+    """These runs of `simulate(model, steps, key=key, u=u, runs=...)`, from one compiled shape."""
+    together = _SIMULATED_TOGETHER if steps * model.order < 1 << 19 else 1
+    ys = np.empty((len(runs), steps, model.n_outputs))
+
+    def fill(first: int) -> None:
+        keys = run_keys(key, runs.start + first + np.arange(together))
+        ys[first : first + together] = np.asarray(simulate_runs(model, steps, keys, u).y)[: len(runs) - first]
+
+    fill(0)  # compiles for all
+    parallel_map(fill, range(together, len(runs), together))
+    ys.flags.writeable = False  # so that a fit need not copy it
+    return ys
+
+
+def as_chunk(fits: Fit, first: int, whole_trace: bool, bars: ErrorBars | None = None) -> Chunk:
+    """Of a batch whose runs are numbered from `first`. Without `whole_trace` only its two ends are kept."""
+    trace = jax.tree.map(lambda leaf: leaf if whole_trace else leaf[:, [0, -1]], fits.trace)
+    arrays = {field.name: getattr(fits, field.name) for field in dataclasses.fields(fits) if field.name not in _NESTED}
+    arrays["run"] = first + np.arange(len(fits))
+    for prefix, group in (
+        ("model", fits.model.arrays()),
+        ("trace", {"loglik": trace.loglik, "seconds": trace.seconds}),
+        ("trace.model", {} if trace.model is None else trace.model.arrays()),
+        ("bars", {} if bars is None else bars._asdict()),
+    ):
+        arrays |= {f"{prefix}.{name}": array for name, array in group.items()}
+    arrays["reason"] = np.array([fits.source.reasons.get(int(run), "") for run in fits.run])
+    return {name: np.asarray(array) for name, array in arrays.items() if array is not None}
+
+
+def joined(chunks: Iterable[Chunk], runs: int, source: Source, like: Model) -> Fit:
+    """One batch, from chunks in any order. Only one of them is held at a time."""
+    whole: Chunk = {}
+    reasons: dict[int, str] = {}
+    for chunk in chunks:
+        reasons |= {int(run): str(why) for run, why in zip(chunk["run"], chunk["reason"], strict=True) if why}
+        for name in chunk.keys() - {"reason"}:
+            part = chunk[name]
+            if name not in whole:
+                whole[name] = np.zeros((runs, *part.shape[1:]), part.dtype)
+            if name.startswith("trace."):
+                length = max(whole[name].shape[1], part.shape[1])
+                whole[name], part = _lengthened(whole[name], length), _lengthened(part, length)
+            whole[name][chunk["run"]] = part
+    return _as_fit(whole, dataclasses.replace(source, records=None, independent=True, reasons=reasons), like)
+
+
+def _lengthened(trace: np.ndarray, length: int) -> np.ndarray:
+    return trace if trace.shape[1] == length else trace[:, np.minimum(np.arange(length), trace.shape[1] - 1)]
+
+
+def _as_fit(arrays: Chunk, source: Source, like: Model) -> Fit:
+    def model(prefix: str) -> Model:
+        return Model.unchecked(like.dt, like.delay, **{name: arrays.get(f"{prefix}.{name}") for name in AXES})
+
+    path = model("trace.model") if "trace.model.F" in arrays else None
+    bars = ErrorBars(*(arrays.get(f"bars.{name}") for name in ErrorBars._fields))
+    source = dataclasses.replace(source, error_bars=None if bars.rank is None else (arrays["run"], bars))
+    plain = {name: array for name, array in arrays.items() if "." not in name}
+    trace = Trace(arrays["trace.loglik"], arrays["trace.seconds"], path)
+    return Fit(model=jax.device_put(model("model")), trace=trace, source=source, **plain)
