@@ -118,10 +118,14 @@ def _future_table(table: pd.DataFrame, u: pd.DataFrame, arguments: argparse.Name
     """Its columns are matched by name, or in their order where it has no names and holds the inputs alone."""
     bare = list(table.columns) == [f"column {j + 1}" for j in range(u.shape[1])]
     columns = list(range(1, u.shape[1] + 1)) if bare else _saved_columns(table, tuple(u.columns), "inputs")
-    time = "none" if str(arguments.time).lower() == "none" else [u.index.name] if u.index.name in table else None
-    coming = select_signals(table, outputs=columns, time=time)[0]
-    if coming.index.name is not None and u.index.name is not None:
-        coming = select_signals(table, outputs=columns, time=time, resample=arguments.resample)[0]
+    if u.index.name is None:  # the record has no times to follow
+        coming = select_signals(table, outputs=columns, time="none")[0]
+    else:
+        timed = u.index.name in table
+        time, step = (arguments.time, arguments.resample) if timed else (None, None)
+        time = [u.index.name] if timed and time and time.strip().isdecimal() else time
+        coming = select_signals(table, outputs=columns, time=time, resample=step)[0]
+    if coming.index.name is not None:
         _check_follows(coming.index, u.index)
     coming = coming.set_axis(u.columns, axis=1)
     return coming.ffill().fillna(u.iloc[-1]) if arguments.hold_inputs else coming

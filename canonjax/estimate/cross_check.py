@@ -31,12 +31,16 @@ class Gap(NamedTuple):
     in_stderr: float
 
 
+class Timed(NamedTuple):
+    fit: Fit
+    seconds: float  # of the whole call, starts included
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class CrossCheck:
     em: Fit
     gradient: Fit
-    seconds: dict[str, float]  # of each whole call to `fit`, by method
-    warm: bool  # whether those and the traces' times are free of compilation
+    options: dict[str, dict[str, Any]]  # what each method's `fit` was given
 
     @property
     def loglik_gap(self) -> float:
@@ -59,8 +63,18 @@ class CrossCheck:
     def agree(self) -> bool:
         return bool(abs(self.loglik_gap) <= SAME_LOGLIK and not self.stderr_gap > SAME_ESTIMATE)
 
+    @cached_property
+    def timed(self) -> dict[str, Timed]:
+        """By method, the fit made once more: its code is compiled by now, so these times are the method's own."""
+        records, runs = self.em.records, {}
+        for method, options in self.options.items():
+            began = time.perf_counter()
+            again = fit(records.y, self.em.form, u=records.u if records.labels.inputs else None, **options)
+            runs[method] = Timed(again, time.perf_counter() - began)
+        return runs
+
     def plot(self, **options: Any) -> Any:
-        """A matplotlib figure of both likelihoods against time, and against iterations."""
+        """A matplotlib figure: see `canonjax.plots.plot_cross_check`."""
         from canonjax.plots import plot_cross_check
 
         return plot_cross_check(self, **options)
@@ -70,11 +84,8 @@ class CrossCheck:
         verdict = (
             f"The methods {'agree' if self.agree else 'differ'}: {ahead} is ahead by {abs(self.loglik_gap):.2g} nat"
         )
-        rows = [
-            (run.method, f"{run.loglik:.4f}", str(run.iterations), f"{self.seconds[run.method]:.3g}", run.status)
-            for run in (self.em, self.gradient)
-        ]
-        header = ["method", "log-likelihood", "iterations", "seconds" + " with compilation" * (not self.warm), "status"]
+        rows = [(run.method, f"{run.loglik:.4f}", str(run.iterations), run.status) for run in (self.em, self.gradient)]
+        header = ["method", "log-likelihood", "iterations", "status"]
         gaps = [(name, f"{gap.absolute:.2g}", f"{gap.in_stderr:.2g}") for name, gap in self.gaps.items()]
         return [
             Table(verdict, header, rows),
@@ -88,20 +99,13 @@ class CrossCheck:
         return as_html(self.tables())
 
 
-def cross_check(y: Any, form: Form, *, optimizer: Any = None, warm: bool = True, **options: Any) -> CrossCheck:
-    """Fit by "em" and by "gradient" (with the optax `optimizer`). The other options are `fit`'s, and go to both.
-
-    With `warm` each fit is made twice, so that the times are the method's and not the compiler's.
-    """
+def cross_check(y: Any, form: Form, *, u: Any = None, optimizer: Any = None, **options: Any) -> CrossCheck:
+    """Fit by "em" and by "gradient" (with the optax `optimizer`). The other options are `fit`'s, and go to both."""
     if "method" in options:
         raise ValueError(f'method is {options["method"]!r}, expected none: cross_check runs "em" and "gradient"')
-    fits, seconds = {}, {}
-    for method, own in (("gradient", {"optimizer": optimizer}), ("em", {})):
-        for _ in range(1 + bool(warm)):
-            began = time.perf_counter()
-            fits[method] = fit(y, form, method=method, **own, **options)
-            seconds[method] = time.perf_counter() - began
-    return CrossCheck(fits["em"], fits["gradient"], seconds, bool(warm))
+    given = {"em": options | {"method": "em"}, "gradient": options | {"method": "gradient", "optimizer": optimizer}}
+    gradient = fit(y, form, u=u, **given["gradient"])  # first, so that a wrong optimizer is refused at once
+    return CrossCheck(fit(y, form, u=u, **given["em"]), gradient, given)
 
 
 def _objective(run: Fit) -> float:

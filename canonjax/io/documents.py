@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from canonjax.arrays import as_choice, is_traced
+from canonjax.arrays import as_choice, as_count, is_traced
 from canonjax.estimate.entries import entry_shapes
 from canonjax.estimate.result import Fit, Source, Trace
 from canonjax.estimate.status import Status
@@ -99,9 +99,17 @@ def _as_step(dt: Any) -> float | None:
     return dt
 
 
-def _read_source(stored: Document, model: Model) -> Source:
-    settings = {name: as_tuples(stored["form"][name]) for name in _FORM}
+def _read_form(stored: Document) -> Form:
+    settings = {name: as_tuples(stored[name]) for name in _FORM} | {"dt": _as_step(stored["dt"])}
     form = Form(**settings, function=function_not_saved if settings["kind"] == "physical" else None)
+    if form.indices is not None and sum(as_count("indices", index, least=0) for index in form.indices) != form.order:
+        raise ValueError(f"its indices {form.indices} do not add up to its order, {form.order}")
+    hash(form)  # compiled code is looked up by its form
+    return form
+
+
+def _read_source(stored: Document, model: Model) -> Source:
+    form = _read_form(stored["form"])
     labels = Labels(as_tuples(stored["outputs"]), as_tuples(stored["inputs"]), _as_step(stored["data_dt"]))
     sizes = (model.order, model.n_outputs, model.n_inputs)
     if (found := (form.order, len(labels.outputs), len(labels.inputs))) != sizes:

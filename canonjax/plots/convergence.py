@@ -34,16 +34,20 @@ def draw_convergence(axes: Any, fit: Fit) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
 
 
-def plot_cross_check(check: CrossCheck, *, figure: Any = None) -> Any:
-    """Both methods' likelihood against time and against iterations."""
+def plot_cross_check(check: CrossCheck, *, warm: bool = True, figure: Any = None) -> Any:
+    """Both methods' likelihood against time and against iterations.
+
+    With `warm` the fits are made again (`check.timed`), so that the times hold no compilation.
+    """
+    fits = [check.timed[method].fit for method in ("em", "gradient")] if warm else [check.em, check.gradient]
     figure = new_figure(9, 3.8, figure)
     by_time, by_iteration = figure.subplots(1, 2, sharey=True)
-    summit = max(_summit(check.em), _summit(check.gradient))
-    for fit, color in ((check.em, MODEL), (check.gradient, SECOND)):
+    summit = max(map(_summit, fits))
+    for fit, color in zip(fits, (MODEL, SECOND), strict=True):
         gaps, style = _gaps(fit, summit), {"color": color, "marker": ".", "markersize": 4, "label": fit.method}
         by_time.semilogy(fit.trace.seconds[: len(gaps)], gaps, **style)
         by_iteration.semilogy(gaps, **style)
-    by_time.set(xlabel=f"seconds, {'after' if check.warm else 'including any'} compilation", ylabel=_GAP)
+    by_time.set(xlabel=f"seconds, {'after' if warm else 'including any'} compilation", ylabel=_GAP)
     by_time.set_xlim(left=0)
     by_iteration.set(xlabel="iteration")
     by_iteration.xaxis.set_major_locator(MaxNLocator(5, integer=True))

@@ -29,6 +29,7 @@ def draw_poles(axes: Any, fit: Fit) -> None:
         _draw_pole_bars(axes, estimate, has_bars)
     reach = 1.1 * np.abs(values).max(initial=1.0)
     axes.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal", xlabel="real", ylabel="imaginary")
+    axes.locator_params(nbins=5)
     axes.set_title(title, fontsize="medium")
 
 

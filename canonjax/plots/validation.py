@@ -88,11 +88,11 @@ def _draw_correlation(axes: Any, test: ResidualTest, at: Any, title: str) -> Non
     if np.isnan(test.correlation[at]).all():
         say(axes, "nothing to correlate")
         return
+    axes.use_sticky_edges = False
     lags, bound = test.lags[at], Z95 * test.std[at]
     axes.bar(lags, 2 * bound, width=1, bottom=-bound, color="0.9")
     axes.vlines(lags, 0, test.correlation[at], color=MODEL, linewidth=2)
     axes.axhline(0, color=DATA, linewidth=0.6)
-    axes.use_sticky_edges = False
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
 
 
