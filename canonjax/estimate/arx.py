@@ -8,6 +8,7 @@ from canonjax.kalman.lags import compress
 
 _MOST_LAGS = 12
 _MOST_REGRESSORS = 200
+_STRONG_EVIDENCE = 10  # in BIC (Kass and Raftery 1995)
 
 
 class Regressions:
@@ -75,8 +76,10 @@ def feedback_within_sample(pieces: list[np.ndarray], outputs: int) -> float | No
     depths = [depth for depth in (0, 1, 2, 3, 4, 6, 8, 12) if depth <= arx.lags]
 
     def least(first: int, lasts: list[int]) -> float:
-        pairs = [(arx.columns(arx.inputs, 1, own), arx.columns(arx.outputs, first, last)) for own in depths for last in lasts]
+        pairs = [
+            (arx.columns(arx.inputs, 1, own), arx.columns(arx.outputs, first, last)) for own in depths for last in lasts
+        ]
         return min(arx.bic(arx.inputs, *pair) for pair in pairs)
 
     alone, with_past = least(1, [0]), least(1, depths[1:])
-    return max(with_past - least(0, depths), 0.0) if with_past < alone else None
+    return max(with_past - least(0, depths), 0.0) if with_past < alone - _STRONG_EVIDENCE else None

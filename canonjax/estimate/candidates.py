@@ -23,6 +23,8 @@ _LONG_RECORD_PIECES = 4
 _QUICK_STARTS, _QUICK_STEPS = 3, 6
 _ENOUGH_AGREEING, _AGREEMENT = 3, 0.5  # starts, and nats
 _REDRAW_LAGS = 8
+_FEW_GAPS = 0.005
+_GROSS_SWELLING = 0.1  # of the log determinant of Sigma_e
 
 
 class Structure(NamedTuple):
@@ -36,14 +38,17 @@ class Screen:
 
     def __init__(self, records: Records, offset: bool, order: int | None) -> None:
         self.m, self.r, self.dt = len(records.labels.outputs), len(records.labels.inputs), records.labels.dt
-        self.polishes = (order or 3) * (2 * self.m + self.r) + self.m * self.r <= _MOST_POLISHED_PARAMETERS / (1 if order else 4)
+        self.polishes = (order or 3) * (2 * self.m + self.r) + self.m * self.r <= _MOST_POLISHED_PARAMETERS / (
+            1 if order else 4
+        )
         budget = (_MOST_VALUES if self.polishes else _MOST_UNPOLISHED_VALUES) // self.m
         spans = _spread(records.lengths, max(budget, 40 * (self.m + self.r)))
         ys, us = ([signal[i][span] for i, span in spans] for signal in (records.y, records.u))
         self.pieces, self.scaling = standardise(ys, us, offset)
         self.missing = [np.isnan(y) for y in ys]
-        self.is_partial = sum(map(len, ys)) < sum(records.lengths)
-        self.is_rough = not self.polishes or any(missing.any() for missing in self.missing)
+        self.samples = sum(int(np.isfinite(y).sum()) for y in records.y) / self.m
+        self.share = sum(map(len, ys)) / sum(records.lengths)
+        self.is_rough = not self.polishes or bool(np.concatenate(self.missing).mean() > _FEW_GAPS)
         self.found: dict[Structure, Predictor] = {}
         self.skipped = 0
         self._windows: dict[tuple[tuple[int, ...], int], tuple[np.ndarray, np.ndarray]] = {}
@@ -66,7 +71,7 @@ class Screen:
 
     def estimate(self, structure: Structure, near: Predictor | None, to_beat: float | None = None) -> Predictor:
         """Quickly; or, given a likelihood `to_beat`, from starts enough to trust. `near` is a similar one's estimate."""
-        pieces = [self._delayed(z, structure.delay)[self.skipped :] for z in self.pieces if len(z) > self.skipped]
+        pieces = self._prepared(structure.delay, self.skipped)
         if not self.polishes:
             self.found[structure] = self.found.get(structure) or self._unpolished(structure, pieces)
             return self.found[structure]
@@ -76,14 +81,19 @@ class Screen:
             ((one.F - one.K @ one.H, one.H, one.Sigma_e) for one in self._realizations(structure, pieces)),
         )
         if to_beat is None:
-            first = _best([polish(*one, data, structure.feedthrough, 0) for one in itertools.islice(starts, _QUICK_STARTS)])
+            first = _best(
+                [polish(*one, data, structure.feedthrough, 0) for one in itertools.islice(starts, _QUICK_STARTS)]
+            )
             results = [polish(first.A, first.H, first.Sigma_e, data, structure.feedthrough, _QUICK_STEPS)]
         else:
             results = []
             for start in starts:
                 bar = max([to_beat, *(one.objective for one in results)])
                 results.append(polish(*start, data, structure.feedthrough, to_beat=bar))
-                if sum(one.objective > _best(results).objective - _AGREEMENT for one in results[bool(known) :]) >= _ENOUGH_AGREEING:
+                if (
+                    sum(one.objective > _best(results).objective - _AGREEMENT for one in results[bool(known) :])
+                    >= _ENOUGH_AGREEING
+                ):
                     break
         self.found[structure] = _best([*results, known] if known else results)
         return self.found[structure]
@@ -93,7 +103,32 @@ class Screen:
         A, H, gain, direct, Sigma_e, state_cov, *_ = self.found[structure]
         D = direct[:, :-1] if structure.feedthrough else np.zeros((self.m, self.r))
         blank = Realization(A, gain, H, D, gain, Sigma_e, state_cov, np.zeros(0))
-        return as_model(*with_linear_part(blank, A, gain, D, direct[:, -1], Sigma_e), self.scaling, self.dt, structure.delay)
+        return as_model(
+            *with_linear_part(blank, A, gain, D, direct[:, -1], Sigma_e), self.scaling, self.dt, structure.delay
+        )
+
+    def short_memory_model(self, structure: Structure) -> Model:
+        """The subspace estimate of the shortest horizon, which has the least room to follow the noise."""
+        pair, (order, feedthrough, delay) = min(self.horizons(structure.order), key=sum), structure
+        mean, gram = self._moments(delay, self._prepared(delay, self.skipped), sum(pair))
+        found = realize(gram, self.m, self.r, order, *pair, "cca", feedthrough)
+        return as_model(found, output_offset(found, mean), self.scaling, self.dt, delay)
+
+    def begins_in_motion(self, structure: Structure) -> bool:
+        """Whether the first rows grossly contradict delayed inputs that rest before the record begins."""
+        longest, (A, H, _, _, Sigma_e, *_) = max(structure.delay, default=0), self.found[structure]
+        if not longest or not self.polishes:
+            return False
+        with_them, without = (
+            polish(A, H, Sigma_e, Stretches.of(self._prepared(structure.delay, first)), structure.feedthrough, 0)
+            for first in (0, longest)
+        )
+        swelling = np.linalg.slogdet(with_them.Sigma_e)[1] - np.linalg.slogdet(without.Sigma_e)[1]
+        by_chance = 10 * np.sqrt(longest * self.m * len(self.pieces)) / sum(self.lengths)
+        return bool(swelling > max(_GROSS_SWELLING, by_chance))
+
+    def _prepared(self, delay: tuple[int, ...], first: int) -> list[np.ndarray]:
+        return [self._delayed(z, delay)[first:] for z in self.pieces if len(z) > first]
 
     def _delayed(self, z: np.ndarray, delay: tuple[int, ...]) -> np.ndarray:
         return np.hstack([z[:, : self.m], driving_inputs(z[:, self.m : -1], np.zeros(self.r), delay), z[:, -1:]])
@@ -145,7 +180,11 @@ def _spread(lengths: list[int], budget: int) -> list[tuple[int, slice]]:
     if sum(lengths) <= budget:
         return [(i, slice(None)) for i in range(len(lengths))]
     size = budget // _LONG_RECORD_PIECES
-    spans = [(i, first, min(first + size, N)) for i, N in enumerate(lengths) for first in range(0, max(N - size // 2, 1), size)]
+    spans = [
+        (i, first, min(first + size, N))
+        for i, N in enumerate(lengths)
+        for first in range(0, max(N - size // 2, 1), size)
+    ]
     count = min(max(round(len(spans) * budget / sum(last - first for _, first, last in spans)), 1), len(spans))
     picked = (spans[k] for k in np.linspace(0, len(spans) - 1, count).round().astype(int))
     return [(i, slice(first, last)) for i, first, last in picked]

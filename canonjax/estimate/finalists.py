@@ -11,30 +11,50 @@ from canonjax.estimate.candidates import Structure
 from canonjax.estimate.fit import fit
 from canonjax.estimate.result import Fit
 from canonjax.estimate.selection import Selection
+from canonjax.estimate.shrinkage import FEW_VALUES, prior_around
 from canonjax.forms.basis import ranked_indices, to_form
 from canonjax.forms.canonical import free, ljung
 from canonjax.forms.form import Form
 from canonjax.forms.layout import layout_of
+from canonjax.kalman.inference import loglik
 from canonjax.kalman.system import System
 from canonjax.model import Model
 from canonjax.parallel import parallel_map
 from canonjax.records import Records
 
-_LARGEST_CONDITION = 1e8
+# A free basis is safe, and compiled once for all indices. But it has order² more parameters.
+_HIGHEST_FREE_ORDER = 10
+_WELL_CONDITIONED = 1e5
+_FEW_PARAMETERS = 40  # for which more starts cost little
 
 
 class Finalists:
-    def __init__(
-        self, y: Any, u: Any, records: Records, selection: Selection, shrink: bool | None,
-        each_fit: Callable[[], object],
-    ) -> None:  # fmt: skip
-        self.y, self.u, self.records, self.selection, self.shrink = y, u, records, selection, shrink
-        self.wanted, self.screen, self._each_fit = selection.wanted, selection.screen, each_fit
+    """The fits made so far, and notes for the user on how they were made."""
+
+    def __init__(self, records: Records, selection: Selection, each_fit: Callable[[], object]) -> None:
+        self.records, self.selection, self._each_fit = records, selection, each_fit
+        self.wanted, self.screen, best = selection.wanted, selection.screen, selection.best
         self.fits: dict[Structure, Fit] = {}
         self.notes: list[str] = []
+        plenty = selection.samples * self.screen.m / selection.parameters(best)
+        # A diagonal Q means something only in a canonical basis, and the prior is for a free one.
+        unasked = self.wanted.shrink is None and plenty < FEW_VALUES and self.wanted.noise != "diagonal"
+        self.shrinks = bool(self.wanted.shrink or unasked)
+        if self.shrinks:
+            self.notes.append(
+                f"With {plenty:.1f} values of y for each parameter, the fit was shrunk towards a subspace estimate by "
+                "the prior in its form: pass shrink=False for plain maximum likelihood."
+            )
+        self.left_out = max(best.delay) if self.screen.begins_in_motion(best) else 0
+        if self.left_out:
+            self.notes.append(
+                f"The first {self.left_out} rows were not fitted, though loglik counts them: they show that the "
+                "delayed inputs were not resting at their mean before the record began."
+            )
 
     @property
     def logliks(self) -> dict[Structure, float]:
+        """Without the diffuse start's cost, which would count against each state a second time."""
         return {structure: float(one.loglik + one.start_cost) for structure, one in self.fits.items()}
 
     def decide(self) -> tuple[Structure, Fit]:
@@ -42,37 +62,80 @@ class Finalists:
         while untried := [one for one in (best, *self._rivals(best)) if one not in self.fits]:
             self.fits |= zip(untried, parallel_map(self._fit, untried), strict=True)
             best = min(self.fits, key=lambda one: self.selection.penalty(one) - 2 * self.logliks[one])
-        return best, self._in_ljung_form(best, self.fits[best])
+        return best, self._as_given(self._in_ljung_form(best, self.fits[best]))
 
     def _rivals(self, best: Structure) -> list[Structure]:
-        return []
+        return [] if self.shrinks else self.selection.rivals(best)
 
     def _fit(self, structure: Structure) -> Fit:
-        form = free(structure.order, noise=self.wanted.noise, feedthrough=structure.feedthrough)
-        options = {"u": self.u, "offset": self.wanted.offset, "delay": structure.delay, "progress": False}
-        result = fit(self.y, form, init=self.screen.model(structure), **options)
+        """From the screen's estimate, and from `fit`'s own starts too where that is cheap or there is doubt."""
+        ys = (
+            [np.where(np.arange(len(y))[:, None] < self.left_out, np.nan, y) for y in self.records.y]
+            if self.left_out
+            else self.records.y
+        )
+        options: dict[str, Any] = {"u": self.records.u, "offset": self.wanted.offset, "delay": structure.delay}
+        form, init = self._form_and_start(structure)
+        results = [fit(ys, form, init=init, progress=False, **options)]
+        cheap = self.selection.parameters(structure) <= _FEW_PARAMETERS
+        if not self.shrinks and (cheap or not self.selection.is_exact or not results[0].converged):
+            results.append(fit(ys, form, progress=False, **options))
         self._each_fit()
-        return result
+        return max(results, key=lambda one: one.loglik + 1e-2 * one.converged)
 
-    def _ljung_form(self, structure: Structure) -> tuple[Form, float]:
+    def _form_and_start(self, structure: Structure) -> tuple[Form, Model]:
+        order, noise, feedthrough = structure.order, self.wanted.noise, structure.feedthrough
+        if self.shrinks:
+            centre = self.screen.short_memory_model(structure)
+            prior = prior_around(centre, self.screen.scaling, noise, feedthrough)
+            return free(order, noise=noise, feedthrough=feedthrough, prior=prior), centre
         start = self.screen.model(structure)
-        ((lengths, condition),) = ranked_indices(start.F, start.H, start.P0, self.screen.scaling.y_scale**2, count=1)
-        return ljung(np.cumsum(lengths).tolist(), noise=self.wanted.noise, feedthrough=structure.feedthrough), condition
+        canonical, condition = self._ljung_form(start, start.P0, feedthrough)
+        if noise == "diagonal" or (order > _HIGHEST_FREE_ORDER and condition < _WELL_CONDITIONED):
+            return canonical, start
+        return free(order, noise=noise, feedthrough=feedthrough), start
+
+    def _ljung_form(self, model: Model, state_cov: Any, feedthrough: bool) -> tuple[Form, float]:
+        """The best-conditioned one, and its condition number."""
+        ((lengths, condition),) = ranked_indices(model.F, model.H, state_cov, self.screen.scaling.y_scale**2, count=1)
+        return ljung(np.cumsum(lengths).tolist(), noise=self.wanted.noise, feedthrough=feedthrough), condition
 
     def _in_ljung_form(self, structure: Structure, result: Fit) -> Fit:
-        form, condition = self._ljung_form(structure)
-        try:
-            model = to_form(result.model, form)
-        except ValueError:
-            self.notes.append("Every canonical form of this model is ill-conditioned, so its basis was left free.")
+        if self.shrinks or result.form.indices:
             return result
-        return _with_model(result, model, form)
+        model = jax.tree.map(np.asarray, result.model)
+        form = self._ljung_form(model, _state_spread(model, self.screen.scaling.u_scale), structure.feedthrough)[0]
+        try:
+            return _in_form(result, form)
+        except ValueError:
+            self.notes.append("The model's canonical forms are ill-conditioned, so its basis was left free.")
+            return result
+
+    def _as_given(self, result: Fit) -> Fit:
+        """With the user's labels and sampling time, and the likelihood of every row."""
+        given = self.records
+        model = Model.unchecked(given.labels.dt, result.model.delay, **result.model.arrays())
+        result = dataclasses.replace(result, model=model)
+        if self.left_out:
+            result = dataclasses.replace(result, loglik=np.float64(loglik(model, given.y, given.u)))
+        records = dataclasses.replace(given, y=result.records.y, u=result.records.u)
+        return result.with_source(labels=given.labels, records=records)
 
 
-def _with_model(result: Fit, model: Model, form: Form) -> Fit:
-    """The same fit, of a model that is the same system in another form."""
+def _state_spread(model: Model, u_scale: np.ndarray) -> np.ndarray:
+    """The state's covariance under the noise and white inputs, after long enough to reach every state."""
+    F = model.F / max(np.abs(np.linalg.eigvals(model.F)).max(), 1)
+    spread = model.Q + (model.B * u_scale**2) @ model.B.T
+    for _ in range(model.order.bit_length() + 2):
+        spread, F = spread + F @ spread @ F.T, F @ F
+    return spread
+
+
+def _in_form(result: Fit, form: Form) -> Fit:
+    """The same fit, in another basis."""
+    model = to_form(result.model, form)
     host: Model = jax.tree.map(np.asarray, model)
-    layout = layout_of(form, model.n_outputs, model.n_inputs, result.source.layout.offset, result.start)
+    layout = layout_of(form, model.n_outputs, model.n_inputs, result.layout.offset, result.start)
     system = System.of(host)
     params = layout.values_of(system._replace(theta=np.c_[system.theta, np.r_[np.zeros(model.order), host.y_offset]]))
     return dataclasses.replace(result, model=model, params=params).with_source(layout=layout)

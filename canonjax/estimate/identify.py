@@ -1,6 +1,5 @@
 """From a raw record to a fitted model, with nothing to choose."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -38,21 +37,20 @@ def identify(
     records = as_records(y, u)
     if is_traced(records.y, records.u):
         raise ValueError("y or u is traced, expected concrete arrays: call identify outside jit, vmap and grad")
-    wanted = _wanted(records, order, noise, feedthrough, delay, criterion, max_order, max_delay, offset)
+    wanted = _wanted(records, order, noise, feedthrough, delay, criterion, max_order, max_delay, offset, shrink)
     with single_threaded_blas(), progress_bar("identify", None, " models", progress) as bar:
-        samples = sum(int(np.isfinite(record).any(1).sum()) for record in records.y)
-        selection = Selection(_screen(records, wanted), wanted, samples, bar.update)
+        selection = Selection(Screen(records, wanted.offset, wanted.order), wanted, bar.update)
         selection.search()
-        finalists = Finalists(y, u, records, selection, _as_switch("shrink", shrink), bar.update)
+        finalists = Finalists(records, selection, bar.update)
         winner, result = finalists.decide()
-    table = _table(selection, finalists, winner)
+    table = _table(selection, finalists)
     table.attrs["notes"] = [*_notes(selection, winner), *finalists.notes]
     return result.with_source(candidates=table)
 
 
 def _wanted(
     records: Records, order: Any, noise: Any, feedthrough: Any, delay: Any, criterion: str, max_order: Any,
-    max_delay: Any, offset: bool,
+    max_delay: Any, offset: bool, shrink: Any,
 ) -> Wanted:  # fmt: skip
     """The options, checked."""
     m, r = len(records.labels.outputs), len(records.labels.inputs)
@@ -69,24 +67,22 @@ def _wanted(
     max_order = order or DEFAULT_MAX_ORDER if max_order is None else as_order(as_count("max_order", max_order))
     if order and order > max_order:
         raise ValueError(f"order is {order}, expected at most max_order={max_order}")
+    if noise == "diagonal" and shrink:
+        raise ValueError('shrink=True needs a free basis, in which noise="diagonal" means nothing: drop one of them')
     return Wanted(
         order, _as_switch("feedthrough", feedthrough), delay,
         "innovations" if noise is None else as_choice("noise", noise, NOISES),
-        as_choice("criterion", criterion, CRITERIA), max_order, max_delay, bool(offset),
+        as_choice("criterion", criterion, CRITERIA), max_order, max_delay, bool(offset), _as_switch("shrink", shrink),
     )  # fmt: skip
 
 
 def _as_switch(name: str, value: Any) -> bool | None:
-    if value not in (None, True, False):
+    if value is not None and not (np.ndim(value) == 0 and value in (True, False)):
         raise ValueError(f"{name} must be True, False or None, found {value!r}")
     return None if value is None else bool(value)
 
 
-def _screen(records: Records, wanted: Wanted) -> Screen:
-    return Screen(records, wanted.offset, wanted.order)
-
-
-def _table(selection: Selection, finalists: Finalists, winner: Structure) -> Any:
+def _table(selection: Selection, finalists: Finalists) -> Any:
     """A row for each candidate, best first. The screen's likelihoods are shifted to agree with its best one's fit."""
     import pandas as pd
 
@@ -97,7 +93,6 @@ def _table(selection: Selection, finalists: Finalists, winner: Structure) -> Any
         one._asdict()
         | {"parameters": selection.parameters(one), "loglik": loglik}
         | {selection.wanted.criterion: selection.penalty(one) - 2 * loglik, "fitted": one in exact}
-        | {"chosen": one == winner}
         for one, loglik in logliks.items()
     ]
     return pd.DataFrame(rows).sort_values(selection.wanted.criterion, ignore_index=True)

@@ -125,7 +125,10 @@ class _LinearFit:
         slopes = self._without_first_states(slopes)[0]
         slopes -= slopes @ self.basis.T @ self.basis
         curvatures, axes = np.linalg.eigh(slopes @ slopes.T)
-        curvatures, pull = np.maximum(curvatures, 0), axes.T @ (slopes @ self.errors - (across[:n].T @ self.cost_slope).ravel())
+        curvatures, pull = (
+            np.maximum(curvatures, 0),
+            axes.T @ (slopes @ self.errors - (across[:n].T @ self.cost_slope).ravel()),
+        )
 
         def propose(damping: float) -> tuple[np.ndarray, np.ndarray, float, float]:
             step = pull / (curvatures + damping)
@@ -152,7 +155,9 @@ class _LinearFit:
         early = self.responses[..., :n].reshape(n, -1)
         root = triangular_root(early)
         weighted = np.linalg.solve(root.T, np.linalg.solve(root, powers[n].T))
-        return -pieces * np.log(np.abs(root.diagonal())).sum(), pieces * (powers[n - 1 :: -1] @ weighted @ powers[:n]).sum(0).T
+        return -pieces * np.log(np.abs(root.diagonal())).sum(), pieces * (
+            powers[n - 1 :: -1] @ weighted @ powers[:n]
+        ).sum(0).T
 
     def _without_first_states(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The table's rows less what free first states explain, and those states as (pieces, rows, n)."""

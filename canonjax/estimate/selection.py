@@ -13,6 +13,7 @@ from canonjax.forms.slots import Slots, covariance_entries
 CRITERIA = ("bic", "aic", "aicc")
 
 _PATIENCE = 3  # orders in a row that fail to improve
+_DOUBT = 2  # the factor by which a rough screen may misjudge a gain
 _DELAY_SLACK = 2  # how far past the regressions' guess a delay may move
 
 
@@ -27,13 +28,14 @@ class Wanted(NamedTuple):
     max_order: int
     max_delay: int
     offset: bool
+    shrink: bool | None
 
 
 class Selection:
     """The candidates compared so far, and the rule that ranks them."""
 
-    def __init__(self, screen: Screen, wanted: Wanted, samples: int, each_candidate: Callable[[], object]) -> None:
-        self.screen, self.wanted, self.samples, self._each_candidate = screen, wanted, samples, each_candidate
+    def __init__(self, screen: Screen, wanted: Wanted, each_candidate: Callable[[], object]) -> None:
+        self.screen, self.wanted, self.samples, self._each_candidate = screen, wanted, screen.samples, each_candidate
         free_to_drop = screen.r and wanted.feedthrough is None
         self.feedback = feedback_within_sample(screen.pieces, screen.m) if free_to_drop else None
         self.seed = self._seed()
@@ -70,24 +72,63 @@ class Selection:
         return (
             (order == self.seed.order or (wanted.order is None and affordable))
             and (feedthrough == self.seed.feedthrough or (wanted.feedthrough is None and self.screen.r > 0))
-            and (delay == self.seed.delay or (self.moves_delays and max(delay) <= min(self.screen.skipped, wanted.max_delay)))
+            and (
+                delay == self.seed.delay
+                or (self.moves_delays and max(delay) <= min(self.screen.skipped, wanted.max_delay))
+            )
             and bool(self.screen.horizons(order))
         )
 
     def search(self) -> Structure:
         structure, previous = self.seed, None
+        if not self.allows(structure):
+            raise ValueError(
+                f"y has too few samples for order {structure.order} and {self.screen.m + self.screen.r} channels: "
+                f"{sum(self.screen.lengths)}, in records of about {int(np.median(self.screen.lengths))}. "
+                "Lower the order, use fewer channels, or call fit with a form of your own"
+            )
         while self.allows(structure) and (not previous or structure.order <= self.best.order + _PATIENCE):
             previous = self.screen.estimate(structure, previous)
             structure = structure._replace(order=structure.order + 1)
             self._each_candidate()
         tried: set[Structure] = set()
-        while untried := [one for one in (self.best, *self._neighbours(self.best)) if one not in tried and self.allows(one)]:
+        while untried := [
+            one for one in (self.best, *self._neighbours(self.best)) if one not in tried and self.allows(one)
+        ]:
             structure, best = untried[0], self.best
             near = None if structure == best else self.screen.found[best]
             self.screen.estimate(structure, near, to_beat=(self.penalty(structure) - self.score(best)) / 2)
             tried.add(structure)
             self._each_candidate()
         return self.best
+
+    @property
+    def restricts_noise(self) -> bool:
+        """The screen knows only the innovations form, which is as general as correlated noise."""
+        return self.wanted.noise not in ("innovations", "correlated")
+
+    @property
+    def is_exact(self) -> bool:
+        return not (self.screen.is_rough or self.screen.share < 1 or self.restricts_noise)
+
+    def rivals(self, best: Structure) -> list[Structure]:
+        """The neighbours that might win on exact fits to all the data."""
+        if self.is_exact:
+            return []
+        others = [best._replace(order=best.order + step) for step in (-1, 1, 2)]
+        others = [one for one in (*others, best._replace(feedthrough=not best.feedthrough)) if self.allows(one)]
+        for one in set(others) - self.screen.found.keys():
+            self.screen.estimate(one, self.screen.found[best])
+        return [one for one in others if self._may_beat(one, best)]
+
+    def _may_beat(self, rival: Structure, best: Structure) -> bool:
+        more, price = self.parameters(rival) - self.parameters(best), self.penalty(rival) - self.penalty(best)
+        gain = 2 * (self.screen.found[rival].loglik - self.screen.found[best].loglik)
+        if more < 0:
+            return (self.screen.is_rough or self.restricts_noise) and gain > _DOUBT**2 * price
+        # What chance alone would gain does not grow with the data; the rest does.
+        hoped = (gain - more + np.sqrt(2 * more)) / self.screen.share * (_DOUBT if self.screen.is_rough else 1)
+        return hoped > price or (self.restricts_noise and rival.order == best.order + 1)
 
     def _seed(self) -> Structure:
         """Where the search begins: the widest of the structures that the regressions suggest."""
