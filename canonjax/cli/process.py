@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -21,13 +22,12 @@ _GRACE = 0.5  # seconds in which an interrupted command can tidy up
 
 def keep_compilation_cache() -> None:
     """Keep compiled code between runs, unless the user has made their own choice or the folder cannot be written."""
-    if not jax.config.jax_enable_compilation_cache or "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        folder = os.environ.get("JAX_COMPILATION_CACHE_DIR")
-    else:
-        folder = jax.config.jax_compilation_cache_dir or _own_cache_folder()
-        jax.config.update("jax_compilation_cache_dir", folder)
+    config: Any = jax.config
+    folder = config.jax_compilation_cache_dir
+    if folder is None and config.jax_enable_compilation_cache and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        config.update("jax_compilation_cache_dir", folder := _own_cache_folder())
     if folder and "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _own_cache_folder() -> str | None:

@@ -103,7 +103,10 @@ def cross_check(y: Any, form: Form, *, u: Any = None, optimizer: Any = None, **o
     """Fit by "em" and by "gradient" (with the optax `optimizer`). The other options are `fit`'s, and go to both."""
     if "method" in options:
         raise ValueError(f'method is {options["method"]!r}, expected none: cross_check runs "em" and "gradient"')
-    given = {"em": options | {"method": "em"}, "gradient": options | {"method": "gradient", "optimizer": optimizer}}
+    given: dict[str, dict[str, Any]] = {
+        "em": options | {"method": "em"},
+        "gradient": options | {"method": "gradient", "optimizer": optimizer},
+    }
     gradient = fit(y, form, u=u, **given["gradient"])  # first, so that a wrong optimizer is refused at once
     return CrossCheck(fit(y, form, u=u, **given["em"]), gradient, given)
 

@@ -100,7 +100,7 @@ def _as_step(dt: Any) -> float | None:
 
 
 def _read_form(stored: Document) -> Form:
-    settings = {name: as_tuples(stored[name]) for name in _FORM} | {"dt": _as_step(stored["dt"])}
+    settings: Document = {name: as_tuples(stored[name]) for name in _FORM} | {"dt": _as_step(stored["dt"])}
     form = Form(**settings, function=function_not_saved if settings["kind"] == "physical" else None)
     if form.indices is not None and sum(as_count("indices", index, least=0) for index in form.indices) != form.order:
         raise ValueError(f"its indices {form.indices} do not add up to its order, {form.order}")

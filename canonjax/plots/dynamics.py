@@ -81,20 +81,19 @@ def _draw_size(axes: Any, omega: np.ndarray, estimate: ComplexEstimate, i: int, 
     size, stderr = (part[:, i, j] for part in estimate.magnitude)
     size = np.where(size > 0, size, np.nan)
     bounds = (np.maximum(size + side * Z95 * stderr, 1e-6 * size) for side in (-1, 1))
-    _draw_band(axes, omega, *(per_decade * np.log10(part) for part in (size, *bounds)), margin=per_decade / 2)
+    _draw_band(axes, omega, per_decade * np.log10([size, *bounds]), margin=per_decade / 2)
 
 
 def _draw_phase(axes: Any, omega: np.ndarray, estimate: ComplexEstimate, i: int, j: int, delay: float) -> None:
     """A delay turns the phase faster than the grid can follow, so it is taken out for the unwrapping."""
     angle, stderr = (part[:, i, j] for part in estimate.phase)
     angle, width = np.unwrap(angle + omega * delay) - omega * delay, np.minimum(Z95 * stderr, np.pi)
-    _draw_band(axes, omega, *np.degrees([angle, angle - width, angle + width]), margin=30)
+    _draw_band(axes, omega, np.degrees([angle, angle - width, angle + width]), margin=30)
 
 
-def _draw_band(
-    axes: Any, omega: np.ndarray, line: np.ndarray, low: np.ndarray, high: np.ndarray, margin: float
-) -> None:
+def _draw_band(axes: Any, omega: np.ndarray, curves: np.ndarray, margin: float) -> None:
     """The line sets the scale, as a band may be boundless where the gain is nearly zero."""
+    line, low, high = curves
     axes.plot(omega, line, color=MODEL, linewidth=1.2)
     axes.fill_between(omega, low, high, color=MODEL, alpha=0.25, linewidth=0)
     axes.grid(color="0.92")

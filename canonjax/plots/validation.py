@@ -12,6 +12,8 @@ from canonjax.plots.figures import DATA, MODEL, SECOND, Z95, choose, draw_series
 from canonjax.study.residuals import ResidualTest
 from canonjax.study.validate import Validation, format_percent, format_pvalue
 
+_CROWDED, _CLOSE_UP = 1500, 100  # samples
+
 
 def plot_validation(
     validation: Validation, kind: str | None = None, *, outputs: Any = None, record: int = 0, figure: Any = None
@@ -38,23 +40,25 @@ def checked_record(validation: Validation, record: Any) -> int:
 
 
 def draw_prediction(figure: Any, validation: Validation, shown: list[int], record: int = 0) -> None:
+    """A record too long for its lines to be told apart gets a close-up beside it."""
     labels, (times, unit) = validation.records.labels, _times(validation, record)
-    column = figure.subplots(len(shown), sharex=True, squeeze=False)[:, 0]
-    for axes, i in zip(column, shown, strict=True):
-        draw_series(axes, times, validation.records.y[record][:, i], color=DATA, linewidth=2.0)
-        draw_series(axes, times, validation.predicted[record][:, i], color=MODEL)
+    widths = [2.6, 1] if len(times) > _CROWDED else [1]
+    grid = figure.subplots(len(shown), len(widths), sharex="col", width_ratios=widths, squeeze=False)
+    for row, i in zip(grid, shown, strict=True):
+        series = [part[record][:, i] for part in (validation.records.y, validation.predicted, validation.simulated)]
+        for axes, span in zip(row, (slice(None), slice(-_CLOSE_UP, None)), strict=False):
+            _draw_lines(axes, times[span], [values[span] for values in series[: 2 + bool(labels.inputs)]])
         title = f"prediction fit {format_percent(validation.prediction_fit[i])}"
-        if labels.inputs:
-            _draw_simulation(axes, times, validation.simulated[record][:, i])
-            title += f", simulation fit {format_percent(validation.simulation_fit[i])}"
-        axes.set_title(title, loc="left", fontsize="medium")
-        label(axes.set_ylabel, labels.outputs[i], 22)
-    _time_axis(column[-1], times, unit)
+        title += f", simulation fit {format_percent(validation.simulation_fit[i])}" * bool(labels.inputs)
+        row[0].set_title(title, loc="left", fontsize="medium")
+        label(row[0].set_ylabel, labels.outputs[i], 22)
+    for axes, title, ticks in zip(grid[-1], (unit, f"the last {_CLOSE_UP} samples"), (8, 5), strict=False):
+        _time_axis(axes, times, title, ticks)
     keys = [("measured", DATA), ("one step ahead", MODEL), ("simulated", SECOND)][: 2 + bool(labels.inputs)]
-    column[0].legend(
+    grid[0, -1].legend(
         handles=[Line2D([], [], color=color, label=name) for name, color in keys], loc="lower right", ncols=3,
         bbox_to_anchor=(1, 1), frameon=False, borderaxespad=0, fontsize="small",
-    )  # fmt: skip
+    ).set_in_layout(False)  # fmt: skip
 
 
 def draw_residuals(figure: Any, validation: Validation, shown: list[int], record: int = 0) -> None:
@@ -67,7 +71,7 @@ def draw_residuals(figure: Any, validation: Validation, shown: list[int], record
         row[0].axhspan(-Z95, Z95, color="0.9", zorder=0)
         row[0].set_title("standardised residuals", fontsize="medium")
         label(row[0].set_ylabel, labels.outputs[i], 22)
-        _time_axis(row[0], times, unit if i == shown[-1] else "")
+        _time_axis(row[0], times, unit if i == shown[-1] else "", 6)
         _draw_correlation(row[1], validation.whiteness, i, "autocorrelation")
         if labels.inputs:
             j = int(np.nan_to_num(validation.input_correlation.pvalue[i], nan=2).argmin())
@@ -76,11 +80,14 @@ def draw_residuals(figure: Any, validation: Validation, shown: list[int], record
         axes.set_xlabel("lag (samples)")
 
 
-def _draw_simulation(axes: Any, times: np.ndarray, simulated: np.ndarray) -> None:
-    """One that drifts far away leaves the frame, and does not flatten the data."""
+def _draw_lines(axes: Any, times: np.ndarray, series: list[np.ndarray]) -> None:
+    """The data, the prediction and any simulation. One that drifts away leaves the frame, not to flatten the rest."""
+    draw_series(axes, times, series[0], color=DATA, linewidth=2.0)
+    draw_series(axes, times, series[1], color=MODEL)
     low, high = axes.get_ylim()
-    near = np.abs(simulated - (low + high) / 2) < high - low
-    draw_series(axes, times, np.where(near, simulated, np.nan), color=SECOND, zorder=1.5)
+    for simulated in series[2:]:
+        near = np.abs(simulated - (low + high) / 2) < high - low
+        draw_series(axes, times, np.where(near, simulated, np.nan), color=SECOND, zorder=1.5)
 
 
 def _draw_correlation(axes: Any, test: ResidualTest, at: Any, title: str) -> None:
@@ -100,7 +107,7 @@ def _times(validation: Validation, record: int) -> tuple[np.ndarray, str]:
     """A record's times as numbers or dates, and the title of their axis."""
     records = validation.records
     index = records.index[record] if records.index else None
-    index = index.to_timestamp() if hasattr(index, "to_timestamp") else index
+    index = index.to_timestamp() if index is not None and hasattr(index, "to_timestamp") else index
     where = f" (record {record} of {len(records)}, from 0)" if len(records) > 1 else ""
     if index is None or index.dtype.kind not in "iufmM":
         return np.arange(records.lengths[record]), "sample" + where
@@ -110,8 +117,11 @@ def _times(validation: Validation, record: int) -> tuple[np.ndarray, str]:
     return (index.tz_localize(None) if index.dtype.kind == "M" else index).to_numpy(), name + where
 
 
-def _time_axis(axes: Any, times: np.ndarray, title: str) -> None:
+def _time_axis(axes: Any, times: np.ndarray, title: str, ticks: int) -> None:
     label(axes.set_xlabel, title, 60)
     if times.dtype.kind == "M":
-        locator = matplotlib.dates.AutoDateLocator(minticks=3, maxticks=8)
-        axes.xaxis.set(major_locator=locator, major_formatter=matplotlib.dates.ConciseDateFormatter(locator))
+        locator = matplotlib.dates.AutoDateLocator(minticks=2, maxticks=ticks)
+        formatter = matplotlib.dates.ConciseDateFormatter(locator, show_offset=bool(title) and ticks > 5)
+        axes.xaxis.set(major_locator=locator, major_formatter=formatter)
+    else:
+        axes.locator_params(axis="x", nbins=ticks)
