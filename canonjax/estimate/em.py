@@ -86,7 +86,7 @@ class PlainEM(Method):
     rowwise: bool = False
     round_length = 50
     default_max_iter = 500
-    reaches_maxima = False
+    agreeing = 0  # it stops too far from a maximum for starts to be compared
 
     def parameters(self, values: np.ndarray) -> np.ndarray:
         return values

@@ -29,7 +29,8 @@ from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
 from canonjax.linalg import one_by_one
 
-_LBFGS = optax.lbfgs(memory_size=20)
+# The coordinates make unit steps right. A line search would compile the likelihood three more times.
+_LBFGS = optax.lbfgs(1.0, memory_size=20, linesearch=None)
 _PATIENCE = 3
 
 
@@ -39,6 +40,7 @@ class Memory(NamedTuple):
     anchor: Array
     axes: Array
     v: Array
+    update: Array
     optimizer_state: Any
     gradient: Array  # at the run's point; NaN until one is known
     milestone: Array  # the objective at the last assessment
@@ -52,6 +54,7 @@ class Gradient(Method):
     optimizer: Any = None
     round_length = 40
     default_max_iter = 5000
+    agreeing = 1
 
     @property
     def transformation(self) -> Any:
@@ -60,7 +63,7 @@ class Gradient(Method):
     def fresh_memory(self, x: np.ndarray) -> Memory:
         zero = np.zeros(len(x))
         optimizer_state = jax.tree.map(np.asarray, self.transformation.init(zero))
-        return Memory(x, np.eye(len(x)), zero, optimizer_state, zero * np.nan, np.float64(-np.inf), np.int64(0))
+        return Memory(x, np.eye(len(x)), zero, zero, optimizer_state, zero * np.nan, np.float64(-np.inf), np.int64(0))
 
     def begin(self, x: np.ndarray, iterations: int = 0) -> State:
         return super().begin(x, iterations)._replace(status=np.int64(Status.TO_ASSESS))
@@ -79,34 +82,25 @@ class Gradient(Method):
         return state._replace(status=status), trace
 
     def _step(self, loss: Callable, route: Route, state: State, data: Data, limits: Limits) -> State:
-        """Evaluate where the optimizer last stepped to, and step on."""
-        memory, samples = state.memory, _samples(data)
-        if optax.tree_utils.tree_get(memory.optimizer_state, "grad") is None:
-            value, slope = jax.value_and_grad(loss)(memory.v)
-        else:
-            value, slope = optax.value_and_grad_from_state(loss)(memory.v, state=memory.optimizer_state)
+        """Evaluate where the optimizer last stepped to, and step on. The default halves a step that lost."""
+        memory, samples, default = state.memory, _samples(data), self.optimizer is None
+        v, moved = memory.v + memory.update, memory.update.any()
+        value, slope = jax.value_and_grad(loss)(v)
         update, optimizer_state = self.transformation.update(
-            slope, memory.optimizer_state, memory.v, value=value, grad=slope, value_fn=loss
+            slope, memory.optimizer_state, v, value=value, grad=slope, value_fn=loss
         )
-        x, objective = memory.anchor + memory.axes @ memory.v, -value * samples
+        x, objective = memory.anchor + memory.axes @ v, -value * samples
         trial = state.point._replace(x=x, objective=objective, loglik=objective - log_prior(self.layout, data, x))
-        finite, moved = jnp.isfinite(value + slope.sum()), memory.v.any()
-        gained = objective - state.point.objective
-        accepted = finite & ((gained >= 0) | ~moved | (self.optimizer is not None))
-        iterations = state.iterations + moved
+        finite, iterations = jnp.isfinite(value + slope.sum()), state.iterations + moved
+        accepted = finite & ((objective >= state.point.objective) | ~moved | (not default))
+        promised = -samples * slope @ update
         status = first_that_holds(
-            (
-                ~finite & (self.optimizer is not None),
-                Status.DIVERGED if route.kind == "scan" else Status.FORGETS_SLOWLY,
-            ),
-            (~accepted | (iterations >= limits.max_iter), Status.TO_ASSESS),
-            (moved & (gained < 1e-5 * limits.tol) & (self.optimizer is None), Status.TO_ASSESS),
+            (~finite & (not default), Status.DIVERGED if route.kind == "scan" else Status.FORGETS_SLOWLY),
+            ((iterations >= limits.max_iter) | ~(finite | moved), Status.TO_ASSESS),
+            (accepted & moved & (promised <= 1e-5 * limits.tol) & default, Status.TO_ASSESS),
         )
-        memory = memory._replace(
-            v=memory.v + update,
-            optimizer_state=optimizer_state,
-            gradient=jnp.where(accepted, -slope * samples, memory.gradient),
-        )
+        advanced = memory._replace(v=v, update=update, optimizer_state=optimizer_state, gradient=-slope * samples)
+        memory = choose(accepted, advanced, memory._replace(update=memory.update / 2))
         return State(choose(accepted, trial, state.point), status, iterations, state.remaining, state.blocked, memory)
 
     def assess(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
@@ -126,11 +120,15 @@ class Gradient(Method):
         # A factor that has collapsed has no gradient, even where it ought to grow.
         anchor = x + (model.hidden > limits.tol) * axes @ (axes.T @ model.nudge)
         fresh = memory._replace(
-            anchor=anchor, axes=axes * jnp.sqrt(_samples(data)), v=0 * x, optimizer_state=self.transformation.init(x)
+            anchor=anchor,
+            axes=axes * jnp.sqrt(_samples(data)),
+            v=0 * x,
+            update=0 * x,
+            optimizer_state=self.transformation.init(x),
         )
         idle = jnp.where(point.objective > memory.milestone + limits.tol, 0, memory.idle + 1)
         memory = choose(first | (self.optimizer is None), fresh, memory)._replace(milestone=point.objective, idle=idle)
-        # The line search cannot cross the route's limits, so the run leaves before it reaches them.
+        # The optimizer cannot cross the route's limits, so the run leaves before it reaches them.
         unfit = fault(expected, margin=30)
         status = first_that_holds(
             ((unfit != Status.RUNNING.value) & (route.kind == "scan"), Status.BAD_START),

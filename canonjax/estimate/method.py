@@ -64,7 +64,7 @@ class Method:
     layout: Layout
     round_length: ClassVar[int]
     default_max_iter: ClassVar[int]
-    reaches_maxima: ClassVar[bool] = True  # so that starts can be compared
+    agreeing: ClassVar[int]  # how many starts must end at the best maximum before no more are tried
 
     def parameters(self, values: np.ndarray) -> np.ndarray:
         """The method's own parameters at these values."""

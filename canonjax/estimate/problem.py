@@ -55,6 +55,13 @@ class Problem:
         """Of the standardised records, with gaps filled."""
         return compress(self.standardised, LADDER[0])
 
+    @cached_property
+    def is_weakly_predictable(self) -> bool:
+        """Whether the outputs' squared correlations with the past, less what chance gives, sum to under a half each."""
+        sums, _, _, samples = self.summary
+        correlations = sums[1:, : len(self.variances), :-1] / samples
+        return bool(((correlations**2).sum((0, 2)) - correlations[:, 0].size / samples).max() < 0.5)
+
     def route(self, lags: float, cancels: bool = False) -> Route:
         """The cheapest route for a filter that forgets within `lags`. `cancels`: the data's lag sums lose digits."""
         samples, mean_length = sum(self.lengths), np.mean(self.lengths)

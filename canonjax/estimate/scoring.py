@@ -2,7 +2,9 @@
 
 The gradient is the E-step's score. The damping is in the metric of EM's complete-data information, so a heavily
 damped step points where EM would go, and a lightly damped one is Fisher scoring. What the information matrix misses of
-the Hessian is learnt from successive scores (Dennis, Gay and Welsch, 1981).
+the Hessian is learnt from successive scores (Dennis, Gay and Welsch, 1981). A step that
+leaves a curved valley is not given up at once: a detour of further steps from there usually ends higher, and the run
+moves only if it does.
 """
 
 import functools
@@ -30,36 +32,42 @@ from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
 from canonjax.kalman.expectation import Expectation
 from canonjax.linalg import one_by_one
-import os
 
-K = lambda k, d: float(os.environ.get(k, d))
-
-_FIRST_DAMPING = K("D0", 1e-2)
-_PATIENCE = 15
+_FIRST_DAMPING = 1e-2
+_MOST_DETOURS = 3
+_PATIENCE = 15  # steps without a gain of `tol` before a run has stalled
 
 
-class Memory(NamedTuple):
+class Local(NamedTuple):
+    """The local model from which a step is proposed."""
+
     gradient: Array
     model: Curvature
     learnt: Array  # the secant estimate of what `model.matrix` misses
     uses_learnt: Array
     damping: Array
-    step: Array  # to the next trial point
+
+
+class Memory(NamedTuple):
+    local: Local
+    step: Array  # from the run's point to the next trial
     promised: Array  # the gain that the local model expects of it
+    detours: Array
     milestone: Array  # the objective when it last rose by `tol`
-    idle: Array  # iterations since then
-    close: Array  # iterations in a row with less than `tol` remaining
+    idle: Array  # steps since then
+    close: Array  # steps in a row with less than `tol` remaining
 
 
 @dataclass(frozen=True)
 class Scoring(Method):
-    round_length = 10
+    round_length = 8
     default_max_iter = 1000
+    agreeing = 2
 
     def fresh_memory(self, x: np.ndarray) -> Memory:
-        vector, square, zero = np.zeros(len(x)), np.zeros((len(x), len(x))), np.float64(0)
-        model, damping, never = Curvature(square, square, vector, zero), np.float64(_FIRST_DAMPING), np.int64(0)
-        return Memory(vector, model, square, np.False_, damping, vector, zero, np.float64(-np.inf), never, never)
+        vector, square, zero, never = np.zeros(len(x)), np.zeros((len(x), len(x))), np.float64(0), np.int64(0)
+        local = Local(vector, Curvature(square, square, vector, zero), square, np.False_, np.float64(_FIRST_DAMPING))
+        return Memory(local, vector, zero, never, np.float64(-np.inf), never, never)
 
     def advance(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
         return self.iterate(lambda state: self._step(route, state, data, limits), state)
@@ -73,100 +81,100 @@ class Scoring(Method):
         return one_by_one(functools.partial(self._decide, route))(state, trial, gradient, expected, data, limits)
 
     def _decide(
-        self, route: Route, state: State, trial: Point, gradient: Array, expected: Expectation,
-        data: Data, limits: Limits,
+        self, route: Route, state: State, trial: Point, gradient: Array, expected: Expectation, data: Data,
+        limits: Limits,
     ) -> State:  # fmt: skip
-        model = curvature(self.layout, data, trial.x, trial.system, expected)
+        model, memory = curvature(self.layout, data, trial.x, trial.system, expected), state.memory
         finite = jnp.isfinite(model.matrix.sum() + gradient.sum())
         trusted, state = judge_trial(
-            route, state, trial, jnp.where(finite, fault(expected), Status.FORGETS_SLOWLY.value)
+            route, state, trial, first_that_holds((finite, fault(expected)), otherwise=Status.FORGETS_SLOWLY)
         )
         gained = jnp.where(trusted, trial.objective - state.point.objective, -jnp.inf)
-        point, memory = choose(gained >= 0, trial, state.point), _learn(state.memory, gained, gradient, model)
+        point = choose(gained >= 0, trial, state.point)
+
+        detour = (gained < 0) & (gained > -1e3 * memory.promised) & (memory.detours < _MOST_DETOURS)
+        afield = memory.local._replace(gradient=gradient, model=model, uses_learnt=False)
+        local = choose(detour, afield, _learn(memory, gained, gradient, model))
+        taken, remaining = _propose(local, limits.tol)
         risen = point.objective > memory.milestone + limits.tol
-        memory = memory._replace(
-            milestone=jnp.where(risen, point.objective, memory.milestone), idle=jnp.where(risen, 0, memory.idle + 1)
-        )
-        memory, remaining = _propose(memory, limits.tol)
-        memory = memory._replace(close=jnp.where(remaining < limits.tol, memory.close + 1, 0))
-        stuck = (memory.idle >= _PATIENCE) & (limits.tol > 0)
-        status = first_that_holds(
-            (state.status != Status.RUNNING.value, state.status),
-            # A step or two more cost little, and gain the parameters digits.
-            ((remaining < 1e-4 * limits.tol) | (memory.close > 2), Status.CONVERGED),
-            ((remaining < limits.tol) & (stuck | (state.iterations >= limits.max_iter)), Status.CONVERGED),
-            (stuck, Status.STALLED),
-            (state.iterations >= limits.max_iter, Status.LIMIT),
-        )
-        return state._replace(point=point, status=status, remaining=remaining, memory=memory)
+        moved_on = Memory(
+            local._replace(damping=taken.damping), taken.step, taken.promised, jnp.zeros((), int),
+            milestone=jnp.where(risen, point.objective, memory.milestone),
+            idle=jnp.where(risen, 0, memory.idle + 1),
+            close=jnp.where(remaining < limits.tol, memory.close + 1, 0),
+        )  # fmt: skip
+        memory = choose(detour, memory._replace(step=memory.step + taken.step, detours=memory.detours + 1), moved_on)
+        state = state._replace(point=point, remaining=jnp.where(detour, state.remaining, remaining), memory=memory)
+        return state._replace(status=_verdict(state, limits))
 
 
-def _learn(memory: Memory, gained: Array, gradient: Array, model: Curvature) -> Memory:
-    """Adapt the damping and the secant term to what the last step gained, and move there if it did."""
-    step, old, first = memory.step, memory.model, jnp.isposinf(gained)
-    accepted, ratio = gained >= 0, gained / memory.promised
-    factor = jnp.where(ratio > 0.75, K("DN", 0.2), jnp.where(ratio > 0.25, 1.0, jnp.where(accepted, 2.0, K("UP", 5.0))))
-    damping = jnp.where(first, memory.damping, jnp.clip(memory.damping * factor, LEAST_DAMPING, 1e12))
-
-    plain = step @ memory.gradient - step @ old.matrix @ step / 2
-    bend = step @ memory.learnt @ step
-    change = memory.gradient - gradient
-    missed = change - (old.matrix + model.matrix) @ step / 2
-    learnt = memory.learnt * jnp.minimum(1.0, jnp.abs(step @ missed) / (jnp.abs(bend) + 1e-300))
-    missed -= learnt @ step
-    expected = (old.matrix + memory.damping * old.metric) @ step
-    axis = jnp.where(step @ change > 0.2 * (step @ expected), change, expected)
-    axis /= step @ axis
-    half = jnp.outer(missed - (missed @ step) * axis / 2, axis)
-    learnt += half + half.T
-    telling = jnp.isfinite(learnt.sum()) & (ratio > K("RJ", -3)) & ~first
-    closer = jnp.abs(plain - bend / 2 - gained) < jnp.abs(plain - gained) * K("CL", 1.0)
-    return memory._replace(
-        gradient=jnp.where(accepted, gradient, memory.gradient),
-        model=choose(accepted, model, old),
-        learnt=jnp.where(telling, learnt, memory.learnt),
-        uses_learnt=jnp.where(telling, closer, False) & (K("SEC", 1) > 0),
-        damping=damping,
+def _verdict(state: State, limits: Limits) -> Array:
+    stuck, spent = (state.memory.idle >= _PATIENCE) & (limits.tol > 0), state.iterations >= limits.max_iter
+    # A step or two past `tol` cost little, and gain the parameters digits.
+    polished = (state.remaining < 1e-4 * limits.tol) | (state.memory.close > 2)
+    return first_that_holds(
+        (state.status != Status.RUNNING.value, state.status),
+        ((state.remaining < limits.tol) & (polished | stuck | spent), Status.CONVERGED),
+        (stuck, Status.STALLED),
+        (spent, Status.LIMIT),
     )
 
 
+def _learn(memory: Memory, gained: Array, gradient: Array, model: Curvature) -> Local:
+    """Adapt the damping and the secant term to what the last step gained, and move there if it did."""
+    step, old, first = memory.step, memory.local, jnp.isposinf(gained)
+    accepted, ratio = gained >= 0, gained / memory.promised
+    factor = jnp.where(ratio > 0.75, 0.2, jnp.where(ratio > 0.25, 1.0, jnp.where(accepted, 2.0, 5.0)))
+    factor *= jnp.where(~accepted & (ratio < -3), 2.0, 1.0)
+    damping = jnp.where(first, old.damping, jnp.clip(old.damping * factor, LEAST_DAMPING, 1e12))
+
+    plain, bend = step @ old.gradient - step @ old.model.matrix @ step / 2, step @ old.learnt @ step
+    change = old.gradient - gradient
+    missed = change - (old.model.matrix + model.matrix) @ step / 2
+    learnt = old.learnt * jnp.minimum(1.0, jnp.abs(step @ missed) / (jnp.abs(bend) + 1e-300))
+    missed -= learnt @ step
+    foreseen = (old.model.matrix + old.damping * old.model.metric) @ step
+    axis = jnp.where(step @ change > 0.2 * (step @ foreseen), change, foreseen)
+    axis /= step @ axis
+    half = jnp.outer(missed - (missed @ step) * axis / 2, axis)
+    learnt += half + half.T
+    telling = jnp.isfinite(learnt.sum()) & (ratio > -3) & ~first
+    closer = jnp.abs(plain - bend / 2 - gained) < jnp.abs(plain - gained)
+    gradient, model = choose(accepted, (gradient, model), (old.gradient, old.model))
+    return Local(gradient, model, jnp.where(telling, learnt, old.learnt), telling & closer, damping)
+
+
 class _Attempt(NamedTuple):
-    count: Array
+    tries: Array
     damping: Array
-    uses_learnt: Array
     step: Array
     promised: Array
 
 
-def _propose(memory: Memory, tol: Array) -> tuple[Memory, Array]:
+def _propose(local: Local, tol: Array) -> tuple[_Attempt, Array]:
     """The next step, and the gain that remains. A step that promises little is checked against an undamped one."""
-    model = memory.model
-    gradient = memory.gradient + model.nudge
-
-    def solve(damping: Array, uses_learnt: Array) -> tuple[Array, Array]:
-        root = damped_root(model.matrix + uses_learnt * memory.learnt, model.metric, damping)
-        step = divide(root, divide(root, gradient), transposed=True)
-        return step, (step @ gradient + damping * step @ model.metric @ step) / 2
+    model = local.model
+    gradient = local.gradient + model.nudge
 
     def settle(damping: Array, uses_learnt: Array) -> _Attempt:
         def retry(last: _Attempt) -> _Attempt:
-            damping = jnp.where(last.count > 0, last.damping * 5, last.damping)
-            gives_up = uses_learnt & (last.count == K("GU", 3))
-            damping, uses = jnp.where(gives_up, first.damping, damping), last.uses_learnt & ~gives_up
-            return _Attempt(last.count + 1, damping, uses, *solve(damping, uses))
+            # While the matrix is not positive: more damping, then without the secant term.
+            learnt = uses_learnt & (last.tries < 3)
+            more = damping * 5.0 ** (last.tries - 3 * (uses_learnt & ~learnt))
+            root = damped_root(model.matrix + learnt * local.learnt, model.metric, more)
+            step = divide(root, divide(root, gradient), transposed=True)
+            return _Attempt(last.tries + 1, more, step, (step @ gradient + more * step @ model.metric @ step) / 2)
 
-        first = _Attempt(jnp.zeros((), int), damping, uses_learnt, gradient, jnp.full((), jnp.nan))
-        return lax.while_loop(lambda last: ~jnp.isfinite(last.promised) & (last.count < 30), retry, first)
+        return lax.while_loop(lambda last: ~jnp.isfinite(last.promised) & (last.tries < 30), retry, untried)
 
     def look(state: tuple) -> tuple:
-        count, taken, _ = state
-        found = settle(jnp.where(count == 0, memory.damping, LEAST_DAMPING), memory.uses_learnt & (count == 0))
-        return count + 1, choose(count == 0, found, taken), found.promised
+        looks, taken, _ = state
+        found = settle(jnp.where(looks == 0, local.damping, LEAST_DAMPING), local.uses_learnt & (looks == 0))
+        return looks + 1, choose(looks == 0, found, taken), found.promised
 
     def unsure(state: tuple) -> Array:
         return (state[0] == 0) | ((state[0] == 1) & (state[1].promised < tol))
 
-    nothing = _Attempt(jnp.zeros((), int), memory.damping, memory.uses_learnt, gradient, jnp.zeros(()))
-    _, taken, remaining = lax.while_loop(unsure, look, (0, nothing, jnp.zeros(())))
-    memory = memory._replace(damping=taken.damping, step=taken.step, promised=taken.promised)
-    return memory, jnp.maximum(remaining, taken.promised) + model.hidden
+    untried = _Attempt(jnp.zeros((), int), local.damping, gradient, jnp.full((), jnp.nan))
+    _, taken, remaining = lax.while_loop(unsure, look, (0, untried, jnp.zeros(())))
+    return taken, jnp.maximum(remaining, taken.promised) + model.hidden

@@ -13,14 +13,13 @@ from canonjax.estimate.status import Status
 Starter = Callable[[list[int]], np.ndarray]
 
 _AGREEMENT = 5e-3  # nats
-_ENOUGH_AGREEING = 2
 
 
 def search(
     method: Method, problems: Sequence[Problem], stages: Sequence[Sequence[Starter]], limits: Limits, width: int,
     keep_path: bool = False, each_round: Callable[[], object] = lambda: None,
 ) -> list[Run]:  # fmt: skip
-    """Each problem's best run. A problem goes on to the next stage of starts until two have reached its best maximum."""
+    """Each problem's best run. A problem goes on to the next stage of starts until enough agree."""
     runs: list[list[Run]] = [[] for _ in problems]
     for stage in stages:
         unsettled = [i for i, own in enumerate(runs) if not _settled(own, method)]
@@ -44,10 +43,10 @@ def _best(runs: list[Run]) -> Run:
 def _settled(runs: list[Run], method: Method) -> bool:
     if not runs or (best := _best(runs)).objective == -np.inf:
         return False
-    if not method.reaches_maxima:
+    if not method.agreeing:
         return True
     agreeing = sum(run.objective > best.objective - _AGREEMENT for run in runs)
-    return best.state.status == Status.CONVERGED and agreeing >= _ENOUGH_AGREEING
+    return best.state.status == Status.CONVERGED and agreeing >= method.agreeing
 
 
 def _drop_hopeless(runs: list[Run]) -> bool:

@@ -31,9 +31,15 @@ class Recipe(NamedTuple):
 
 
 _STAGES = (
-    (Recipe(), Recipe(horizon=2, shrink=0.3)),
-    (Recipe("pbsid", 1, True), Recipe("cca", 1, True, process=0.2)),
-    (Recipe("pbsid", 0, True, process=0.8), Recipe("cca", 3, True), Recipe("cca", 2, True), Recipe("plain")),
+    (Recipe(), Recipe("pbsid", 1, True)),
+    (Recipe("cca", 1, True, process=0.2), Recipe("cca", 2, True)),
+    (Recipe("pbsid", 0, True, process=0.8), Recipe("cca", 3, True), Recipe("pbsid", 3), Recipe("plain")),
+)
+# Where the past says little of the outputs, long horizons mostly fit chance, and lead to narrow, spurious peaks.
+_WEAK_STAGES = (
+    (Recipe(horizon=2), Recipe("plain")),
+    (Recipe(), Recipe("plain", 2)),
+    (Recipe("pbsid", 2, process=0.8), Recipe("cca", 1, process=0.2), Recipe("plain", 4), Recipe("cca", 3)),
 )
 _GREY_STAGES = (
     (Recipe(), Recipe("plain"), Recipe("plain", 1), Recipe(horizon=1, shrink=0.9, process=0.2)),
@@ -41,27 +47,34 @@ _GREY_STAGES = (
 )
 
 
+_PHYSICAL_STAGES = [[Recipe("plain", variant) for variant in variants] for variants in (range(2), range(2, 8))]
+
+
 def stages_for(method: Method, problems: Sequence[Problem]) -> list[list[Starter]]:
     """The starts to try, in stages. A method that cannot compare them takes the first that works."""
     form = method.layout.form
-    stages: Sequence[Sequence[Recipe]] = _GREY_STAGES if form.kind == "custom" else _STAGES
-    if form.function:
-        stages = [[Recipe("plain", variant) for variant in variants] for variants in (range(2), range(2, 8))]
-    if not method.reaches_maxima:
+    usual = weak = _GREY_STAGES if form.kind == "custom" else _PHYSICAL_STAGES
+    if form.kind not in ("custom", "physical"):
+        usual, weak = _STAGES, _WEAK_STAGES
+    stages = [list(zip(*pair, strict=True)) for pair in zip(usual, weak, strict=True)]
+    if not method.agreeing:
         stages = [[recipe] for stage in stages for recipe in stage]
     return [[functools.partial(_starts, method.layout, problems, recipe) for recipe in stage] for stage in stages]
 
 
-def _starts(layout: Layout, problems: Sequence[Problem], recipe: Recipe, which: list[int]) -> np.ndarray:
+def _starts(
+    layout: Layout, problems: Sequence[Problem], recipes: tuple[Recipe, Recipe], which: list[int]
+) -> np.ndarray:
+    """`recipes` are for the usual data, and for the weakly predictable."""
     groups = defaultdict(list)
     for row, i in enumerate(which):
-        lengths = problems[i].lengths
+        lengths, recipe = problems[i].lengths, recipes[problems[i].is_weakly_predictable]
         widest = min(int(np.median(lengths)) if len(lengths) > 1 else lengths[0], LADDER[0])
         pairs = _horizons(layout.form.order, layout.outputs, layout.inputs, sum(lengths), widest, len(lengths))
-        groups[pairs[recipe.horizon % len(pairs) * (recipe.method != "plain")] if pairs else None].append(row)
+        groups[recipe, pairs[recipe.horizon % len(pairs) * (recipe.method != "plain")] if pairs else None].append(row)
     values = np.empty((len(which), len(layout.names)))
     with np.errstate(all="ignore"):
-        for pair, rows in groups.items():
+        for (recipe, pair), rows in groups.items():
             values[rows] = _group_starts(layout, [problems[which[row]] for row in rows], recipe, pair)
     return values
 
@@ -75,7 +88,9 @@ def _group_starts(
     n, m, count = layout.form.order, layout.outputs, len(problems)
     units = np.array([problem.units for problem in problems])
     if pair is None or recipe.method == "plain":
-        errors = np.eye(m) if pair is None else _realization(layout, problems, Recipe(), pair)[0].Sigma_e
+        errors = np.array([np.eye(m)] * count)
+        if strong := [i for i, problem in enumerate(problems) if pair and not problem.is_weakly_predictable]:
+            errors[strong] = _realization(layout, [problems[i] for i in strong], Recipe(), pair)[0].Sigma_e
         Sigma_e = units[:, :m, None] * errors * units[:, None, :m]
         theta, state_cov = map(np.array, zip(*(plain_theta(layout, own, recipe.horizon) for own in units), strict=True))
         K = np.zeros((count, n, m))
