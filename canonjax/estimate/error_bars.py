@@ -10,7 +10,7 @@ from canonjax.arrays import Array
 from canonjax.estimate.entries import Linearised, entry_shapes, linearise
 from canonjax.estimate.lazy import compiled
 from canonjax.estimate.problem import Problem, Route
-from canonjax.estimate.sensitivity import record_information
+from canonjax.estimate.sensitivity import free_of_the_start, record_information
 from canonjax.estimate.uncertainty import RANK_TOLERANCE, ErrorBars, error_bars_from, scaled_spectrum, with_prior
 from canonjax.forms.layout import Layout
 from canonjax.kalman.information import information
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 MOST_PARAMETERS = 5_000
 # The lag sums' information is trusted unless a scaled eigenvalue lies between these, where its errors could decide.
 _DOUBTFUL = (RANK_TOLERANCE / 10, 1e-9)
+# A diffuse prior is widened by this, as its own little information would seem to fix the basis.
+_WHOLLY_UNKNOWN = 1e12
 # Below this many operations the exact scan takes less time than compiling the route by lag sums.
 _QUICK = 3e8
 
@@ -61,6 +63,8 @@ def error_bars_of(fit: "Fit") -> ErrorBars:
 
 def _error_bars(layout: Layout, params: np.ndarray, problem: Problem, in_batch: bool) -> ErrorBars:
     point = linearise(layout, layout.uncentred(params, -problem.scaling.y_mean), problem.variances)
+    if not np.isfinite(point.A).all():
+        return _unknown(layout)
     work = sum(problem.lengths) * (len(params) ** 2 * layout.outputs + 5000) * (1 if layout.start == "steady" else 2)
     matrix = quick_information(layout, point, problem) if in_batch or work > _QUICK else None
     spectrum = None if matrix is None else scaled_spectrum(with_prior(layout, matrix))
@@ -76,20 +80,24 @@ def exact_information(point: Linearised, problem: Problem) -> np.ndarray:
     records = [z * problem.units for z in problem.standardised]
     for z, y in zip(records, problem.ys, strict=True):
         z[:, : y.shape[1]][np.isnan(y)] = np.nan
-    return record_information(point.system, point.directions, records)
+    return free_of_the_start(
+        lambda at: record_information(at.system, at.directions, records), point, max(problem.lengths)
+    )
 
 
 def quick_information(layout: Layout, point: Linearised, problem: Problem) -> np.ndarray | None:
     """From the lag sums, at a cost free of the length. None where they would not be accurate."""
-    if not np.isfinite(point.A).all():
-        return None
     radius = np.abs(np.linalg.eigvals(point.A)).max()
     route = problem.route(np.log(1e-14) / np.log(max(radius, 0.1)) if radius < 1 else np.inf)
-    if route.kind != "lags":
+    # A pole near 1 lets the first state absorb the offset, which only the scan can tell from rounding.
+    drifts = np.abs(np.linalg.eigvals(point.system.F) - 1).min() * max(problem.lengths) < 1
+    if route.kind != "lags" or (drifts and layout.offset and layout.start == "diffuse"):
         return None
     system, directions = point.system, point.directions
     if layout.start in ("steady", "diffuse"):
         system, directions = system._replace(P0=None), directions._replace(P0=None)
+    if system.widening is not None:
+        system = system._replace(widening=_WHOLLY_UNKNOWN * system.widening)
     matrix, truncation, rounding = map(np.asarray, _from_lags(route, system, directions, problem.data(route).records))
     return matrix if truncation < 1e-12 and rounding < 1e-6 and np.isfinite(matrix).all() else None
 

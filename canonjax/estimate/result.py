@@ -98,7 +98,8 @@ class Fit(Uncertain):
         def words(code: int, remaining: float, run: int) -> str:
             return in_words(code, remaining, self.method, self.source.reasons.get(run, ""))
 
-        return np.frompyfunc(words, 3, 1)(*(np.asarray(part) for part in (self.code, self.remaining, self.run)))
+        with np.errstate(invalid="ignore"):  # a failed run has NaN remaining
+            return np.frompyfunc(words, 3, 1)(*(np.asarray(part) for part in (self.code, self.remaining, self.run)))
 
     @property
     def failed(self) -> Array:

@@ -4,7 +4,8 @@ It is exact for any gaps, lengths and poles, and costs time in proportion to the
 records of every length.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,12 +14,17 @@ import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
+from canonjax.estimate.entries import Linearised
 from canonjax.estimate.lazy import compiled
 from canonjax.kalman.system import Gain, System, innovation_covariance, predict
 
 _BLOCK = 256  # samples
 _TOGETHER = 32  # complete records that share their gains
 _SETTLED = 1e-15
+_MOST_PASSES = 4
+_ABSORBED = 1e-20
+_UNSEEN = 1e-14
+_REMEMBERED = 1e-2
 
 
 class GainSlopes(NamedTuple):
@@ -57,32 +63,73 @@ def record_information(
 ) -> np.ndarray:
     """Of records z = [y, u], with NaN for gaps, along `directions`. Both systems have a P0.
 
-    Under a `widening` each record's first state is a nuisance with that prior. `noise_free` ignores the values of y
-    and takes the innovations as zero, which gives the part of the Fisher information that the inputs cause.
+    Under a `widening` each record's first state is wholly unknown: even a wide prior would seem to fix the basis.
+    `noise_free` ignores the values of y and takes the innovations as zero, which gives the part of the Fisher
+    information that the inputs cause.
     """
-    n, count = system.order, len(directions.theta)
-    # The first state's own directions come last.
-    padded = jax.tree.map(lambda leaf: np.concatenate([leaf, np.zeros((n, *leaf.shape[1:]))]), directions)
-    padded.x0[count:] = np.eye(n)
-    total, widening = np.zeros((count, count)), system.widening
-    system, padded = jax.device_put((system._replace(widening=None), padded._replace(widening=None)))
+    n, count, diffuse = system.order, len(directions.theta), system.widening is not None
+    extended = _with_more(directions, "x0", np.eye(n))
+    system, extended = jax.device_put((system._replace(widening=None), extended))
+    total, whole = np.zeros((count, count)), np.zeros(count)
     for group in _groups(records):
-        shift = np.zeros((len(group), n))
-        matrix, first, r = _sweep(system, padded, group, shift, noise_free)
-        if widening is not None:
-            posterior = _posterior(first[..., count:], widening)
-            if not noise_free:
-                matrix, first, _ = _sweep(system, padded, group, np.einsum("rij,rj->ri", posterior, r), noise_free)
-            total -= np.tensordot(first[..., :count], posterior @ first[..., :count], ((0, 1), (0, 1)))
-        total += matrix[:count, :count]
-    return (total + total.T) / 2
+        sweep = functools.partial(_sweep, system, extended, group, noise_free)
+        start = np.zeros((len(group), n)), np.zeros((count + n, len(group), n))
+        matrix, before = _without_first_state(sweep, *start) if diffuse else (sweep(*start)[0], np.zeros(count))
+        total, whole = total + matrix[:count, :count], whole + before
+    # What the first state absorbs altogether, as it does a random walk's offset, leaves only rounding.
+    left = ~(np.diagonal(total) < _ABSORBED * whole)
+    return (total + total.T) / 2 * np.outer(left, left)
 
 
-def _posterior(W: np.ndarray, widening: np.ndarray) -> np.ndarray:
-    """The covariance of each record's first state. States are scaled, as pivoting needs comparable units."""
-    spread = np.sqrt(np.diagonal(widening))
-    scale = np.outer(spread, spread)
-    return np.linalg.solve(np.eye(len(scale)) + (widening / scale) @ (W * scale), widening / scale) * scale
+def _without_first_state(sweep: Callable, shift: np.ndarray, d_shift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The information that the records' first states leave, and the diagonal of what there was with them known.
+
+    Each pass moves them, and their slopes, to where they fit best, until the subtraction no longer cancels digits.
+    """
+    count, before = len(d_shift) - shift.shape[1], 0.0
+    for done in range(_MOST_PASSES):
+        matrix, first, r = sweep(shift, d_shift)
+        whitening, now = _whitening(first[..., count:]), np.diagonal(matrix)[:count]
+        absorbed, pull = whitening @ first[..., :count], whitening @ r[..., None]
+        left, before = matrix[:count, :count] - inner(absorbed.T, absorbed.T), np.maximum(before, now)
+        if (done or not r.any()) and ((now <= 10 * np.diagonal(left)) | (now < _ABSORBED * before)).all():
+            break
+        shift = shift + (whitening.mT @ pull)[..., 0]
+        d_shift[:count] -= (whitening.mT @ absorbed).transpose(2, 0, 1)
+    return left, before
+
+
+def free_of_the_start(information: Callable[[Linearised], np.ndarray], point: Linearised, steps: int) -> np.ndarray:
+    """`information(point)`, with P0 unknown too where a diffuse start is remembered throughout `steps` samples.
+
+    The steady P then is no property of the records, yet has a slope without bound as a trend's noise falls to zero.
+    """
+    n, count = point.system.order, len(point.slopes)
+    if point.system.widening is None or np.abs(np.linalg.eigvals(point.A)).max() < _REMEMBERED ** (1 / steps):
+        return information(point)
+    rows, columns = np.triu_indices(n)
+    entries = np.eye(n)[rows, :, None] * np.eye(n)[columns, None]
+    directions = point.directions._replace(P0=np.zeros((count, n, n)))
+    matrix = information(point._replace(directions=_with_more(directions, "P0", entries + entries.mT)))
+    if not np.isfinite(matrix).all():
+        return matrix[:count, :count]
+    absorbed = _whitening(matrix[count:, count:]) @ matrix[count:, :count]
+    return matrix[:count, :count] - absorbed.T @ absorbed
+
+
+def _with_more(directions: System, name: str, more: np.ndarray) -> System:
+    """With further directions at the end, which move one array alone."""
+    padded = jax.tree.map(lambda leaf: np.concatenate([leaf, np.zeros((len(more), *leaf.shape[1:]))]), directions)
+    getattr(padded, name)[-len(more) :] = more
+    return padded
+
+
+def _whitening(W: np.ndarray) -> np.ndarray:
+    """T with T' T = inv(W), and rows of zeros for what W does not see. Over any leading axes, and free of units."""
+    size = np.diagonal(W, axis1=-2, axis2=-1)[..., None]
+    scale = np.sqrt(np.where(size > 0, size, 1.0))
+    strengths, axes = np.linalg.eigh(np.nan_to_num(W / scale / scale.mT))
+    return (axes / scale / np.sqrt(np.where(strengths > _UNSEEN, strengths, np.inf))[..., None, :]).mT
 
 
 def _groups(records: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
@@ -104,7 +151,7 @@ class _Running(NamedTuple):
 
 
 def _sweep(
-    system: System, directions: System, group: list[np.ndarray], shift: np.ndarray, noise_free: bool
+    system: System, directions: System, group: list[np.ndarray], noise_free: bool, shift: Array, d_shift: Array
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     (count, n), width, kept = directions.x0.shape, 1 if len(group) == 1 else _TOGETHER, len(group)
     m = len(system.noise) - n
@@ -113,8 +160,8 @@ def _sweep(
     state = _Running(
         GainSlopes(gain, weight, np.zeros((count, n, m)), square, system.P0, directions.P0), np.False_,
         np.ones(m, bool), np.asarray(system.x0) + np.pad(shift, ((0, width - kept), (0, 0))),
-        np.repeat(np.asarray(directions.x0)[:, None], width, 1), square, np.zeros((width, n, count)),
-        np.zeros((width, n)),
+        np.asarray(directions.x0)[:, None] + np.pad(d_shift, ((0, 0), (0, width - kept), (0, 0))), square,
+        np.zeros((width, n, count)), np.zeros((width, n)),
     )  # fmt: skip
     total = square
     for start in range(0, len(group[0]), _BLOCK):

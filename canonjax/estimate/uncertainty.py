@@ -85,7 +85,8 @@ def scaled_spectrum(information: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def error_bars_from(layout: Layout, values: np.ndarray, point: Linearised, spectrum: tuple) -> ErrorBars:
     strengths, directions = spectrum
-    axes, rank = directions / np.sqrt(np.maximum(strengths, RANK_TOLERANCE)), np.sum(strengths > RANK_TOLERANCE)
+    floor = max(RANK_TOLERANCE, -10 * strengths[-1])  # a negative eigenvalue shows how large the rounding is
+    axes, rank = directions / np.sqrt(np.maximum(strengths, floor)), np.sum(strengths > floor)
     params, entries = (_stderr(moves, rank) for moves in (axes, point.slopes.T @ axes))
     return ErrorBars(axes, rank, params, entries, point.entries, np.bool_(_on_boundary(layout, values, axes[:, :rank])))
 

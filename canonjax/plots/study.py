@@ -69,7 +69,7 @@ def _histograms(study: Study, names: Any = None, figure: Any = None) -> Any:
         ends = np.quantile(quantity.estimates, [0.005, 0.995])
         span = min(ends[0], quantity.truth - 4 * quantity.bound), max(ends[1], quantity.truth + 4 * quantity.bound)
         bins = int(np.clip(np.sqrt(len(quantity.estimates)), 10, 40))
-        axes.hist(quantity.estimates, bins, span, density=True, color=MODEL, alpha=0.55)
+        axes.hist(quantity.estimates, bins, range=span, density=True, color=MODEL, alpha=0.55)
         density = np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi) / quantity.bound
         axes.plot(quantity.truth + z * quantity.bound, density, color="black", linewidth=1)
         axes.axvline(quantity.truth, color=SECOND, linewidth=1)

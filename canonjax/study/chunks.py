@@ -1,6 +1,7 @@
 """Many runs a chunk at a time: their simulation, and their fits as flat arrays that join into one batch."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -40,7 +41,7 @@ def chunk_size(model: Model, steps: int, parameters: int) -> int:
 def split(span: range, size: int) -> list[range]:
     """Into nearly equal parts of at most `size`."""
     edges = np.linspace(span.start, span.stop, -(-len(span) // size) + 1).round().astype(int).tolist()
-    return [range(first, last) for first, last in zip(edges, edges[1:], strict=False)]
+    return [range(first, last) for first, last in itertools.pairwise(edges)]
 
 
 def simulated_outputs(model: Model, steps: int, key: Any, runs: range, u: Any) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 from canonjax.arrays import Array, as_choice, as_count
 from canonjax.estimate.entries import Entries, Linearised, linearise
 from canonjax.estimate.error_bars import require_size
+from canonjax.estimate.sensitivity import free_of_the_start
 from canonjax.estimate.uncertainty import ErrorBars, Uncertain, error_bars_from, scaled_spectrum, with_prior
 from canonjax.forms.form import Form
 from canonjax.forms.layout import STARTS, Layout, layout_of
@@ -20,9 +21,6 @@ from canonjax.records import driving_inputs, split_records
 from canonjax.study.fisher import fisher_information
 from canonjax.study.truth import in_form, true_values
 from canonjax.systems.scales import changed, output_scale
-
-# A diffuse first state is this much wider, in variance, than a fit's: it is wholly unknown.
-_WIDER = 1e4
 
 
 @jax.tree_util.register_dataclass
@@ -83,7 +81,9 @@ def bound_at(
     values = true_values(layout, model, own)
     point = _started(linearise(layout, values, output_scale(model) ** 2), model, start)
     with single_threaded_blas(), np.errstate(all="ignore"):
-        information = with_prior(layout, repeats * fisher_information(point, inputs))
+        information = with_prior(
+            layout, repeats * free_of_the_start(lambda at: fisher_information(at, inputs), point, steps)
+        )
     if not np.isfinite(information).all():
         raise ValueError(
             f"the information is not finite: either F is unstable and steps = {steps} is too long, or an output is "
@@ -108,10 +108,10 @@ def _started(point: Linearised, model: Model, start: str) -> Linearised:
     system, directions = point.system, point.directions
     if not np.isfinite(point.A).all():
         steady_state(model)  # says why there is none
-    if not np.isfinite(system.P0).all():
+    if np.isnan(np.asarray(system.P0)).any():
         raise ValueError('start is "stationary", but F has a pole on or outside the unit circle')
     if start in ("known", "diffuse"):
-        system = system._replace(x0=model.x0, widening=None if start == "known" else _WIDER * system.widening)
+        system = system._replace(x0=model.x0)
     if start == "known" and model.P0 is not None:
         system, directions = system._replace(P0=model.P0), directions._replace(P0=np.zeros_like(directions.P0))
     return point._replace(system=system, directions=directions)

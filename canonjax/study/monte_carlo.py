@@ -55,7 +55,8 @@ def _chunks(
     plan: Plan, steps: int, size: int, store: Checkpoint | None, count: Callable[[int], object]
 ) -> Iterator[Chunk]:
     """Those that the checkpoint holds, then the rest, one for each process at a time."""
-    missing, done = [], 0
+    missing: list[range] = []
+    done = 0
     if store:
         for span in from_first_process(functools.partial(store.spans, steps)):
             wanted = done <= span.start < span.stop <= plan.runs

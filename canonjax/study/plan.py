@@ -57,10 +57,11 @@ class Plan:
     def fingerprint(self) -> str:
         """Equal for equal studies, in any process. Code cannot be compared, so its first run stands for it."""
         options = {name: value for name, value in self.options.items() if name != "optimizer"}
+        given = sorted(name for name, value in self.options.items() if value is not None)
         form = dataclasses.astuple(dataclasses.replace(self.form, function=None))
-        leaves, structure = jax.tree.flatten((self.model, run_keys(self.key, [0]), self.u, options))
-        digest = hashlib.sha256(repr((form, self.steps, self.runs, sorted(options), self.model.dt)).encode())
-        for leaf in [*leaves, self.model.delay, structure.num_nodes]:
+        leaves = jax.tree.leaves((self.model, run_keys(self.key, [0]), self.u, options))
+        digest = hashlib.sha256(repr((form, self.steps, self.runs, given, self.model.dt)).encode())
+        for leaf in [*leaves, self.model.delay]:
             is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
             array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
             digest.update(repr((array.shape, array.dtype.str)).encode() + array.tobytes())

@@ -77,7 +77,9 @@ def _physical_values(model: Model, form: Form) -> np.ndarray:
         made = System.of(form.function(dict(zip(names, natural(x), strict=True))))  # type: ignore[misc]
         if made.theta.shape != target.theta.shape or made.order != model.order:
             raise ValueError(f"model has other sizes than {form!r}: expected the states, outputs and inputs of its own")
-        return jnp.concatenate([((made[i] - target[i]) / scales[i]).ravel() for i in range(2)])
+        return jnp.concatenate(
+            [((a - b) / scale).ravel() for a, b, scale in zip(made[:2], target[:2], scales, strict=True)]
+        )
 
     found = least_squares(
         jax.jit(misfit), 0 * guess, jax.jit(jax.jacfwd(misfit)), xtol=1e-14, ftol=1e-14, gtol=1e-14, max_nfev=500

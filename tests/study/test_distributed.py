@@ -1,0 +1,76 @@
+"""Two processes on the loopback address, and one with several devices. This file is also their program."""
+
+import functools
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import canonjax as cj
+from canonjax.distributed import shared_map
+
+
+@functools.cache
+def results(**options):
+    model, form = cj.Model(0.7, 1.0, 1.0, 1.0), cj.forms.ljung([1])
+    options |= {"method": "em-plain", "max_iter": 5, "init": model}  # the quickest to compile
+    fits = cj.monte_carlo(model, form, 2000, runs=70, key=jax.random.key(3), **options).fits
+    return np.column_stack([fits.params, fits.params_stderr, fits.loglik, fits.iterations])
+
+
+def member(folder, number, address):
+    jax.distributed.initialize(
+        address, 2, number, coordinator_bind_address=address, cluster_detection_method="deactivate",
+        initialization_timeout=120,
+    )  # fmt: skip
+    nested = shared_map(lambda i: (np.arange(i), number, shared_map(lambda _: number, "ab")), range(3))
+    assert [(len(array), who, inner) for array, who, inner in nested] == [
+        (0, 0, [0, 0]),
+        (1, 1, [1, 1]),
+        (2, 0, [0, 0]),
+    ]
+    with pytest.raises(ZeroDivisionError):
+        shared_map(lambda i: 1 / i, [1, 0])
+    with pytest.raises(ValueError, match="same call"):
+        shared_map(abs, range(number))
+    np.save(
+        f"{folder}/{number}.npy",
+        [results.__wrapped__(chunk=25, checkpoint=f"{folder}/kept") for _ in ("fresh", "resumed")],
+    )
+
+
+def run_together(*commands, **variables):
+    children = [
+        subprocess.Popen([sys.executable, __file__, *map(str, words)], env=os.environ | variables) for words in commands
+    ]
+    try:
+        assert [child.wait(600) for child in children] == [0] * len(children)
+    finally:
+        for child in children:
+            child.kill()
+
+
+def test_two_processes_give_one_process_results(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    run_together((tmp_path, 0, address), (tmp_path, 1, address))
+    for number in (0, 1):
+        np.testing.assert_array_equal(np.load(tmp_path / f"{number}.npy"), [results()] * 2)
+
+
+def test_several_devices_give_one_device_results(tmp_path):
+    run_together((tmp_path,), JAX_NUM_CPU_DEVICES="2")
+    np.testing.assert_array_equal(np.load(tmp_path / "devices.npy"), results())
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 2:
+        member(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    else:
+        assert len(jax.devices("cpu")) == 2
+        np.save(f"{sys.argv[1]}/devices.npy", results())
