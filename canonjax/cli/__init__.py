@@ -18,6 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(sys.argv[1:] if argv is None else list(argv))
     except KeyboardInterrupt:
+        if argv is None:  # an orderly exit would wait for XLA's compiler, and then crash in it
+            _abandon_unwritable_output()
+            os._exit(INTERRUPTED)
         return INTERRUPTED
     except BrokenPipeError:
         return _CLOSED_PIPE

@@ -5,10 +5,8 @@ import importlib
 import math
 import sys
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any, NoReturn
 
-from canonjax.forms.form import NOISES
 from canonjax.tabulate import printable
 
 MOST_STEPS = 10_000_000
@@ -23,6 +21,8 @@ class _Parser(argparse.ArgumentParser):
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        from importlib.metadata import version
+
         print(f"canonjax {version('canonjax')}")
         raise SystemExit(0)
 
@@ -57,7 +57,7 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     model = parser.add_argument_group("the model (what is left out is searched)")
     model.add_argument("--order", type=_whole(1), metavar="N", help="the number of states")
     model.add_argument("--delay", type=_delays, metavar="D[,D...]", help="samples of delay, for all inputs or for each")
-    model.add_argument("--noise", choices=NOISES, metavar="KIND", help=f"one of {', '.join(NOISES)}")
+    model.add_argument("--noise", metavar="KIND", help="its structure, such as innovations, full or diagonal")
     model.add_argument("--feedthrough", action=argparse.BooleanOptionalAction, help="whether D is free, or zero")
     results = parser.add_argument_group("results")
     results.add_argument("--out", metavar="MODEL.json", help="save the fit, for forecast, smooth and canonjax.load")

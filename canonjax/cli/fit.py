@@ -5,8 +5,10 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from canonjax.arrays import as_choice
 from canonjax.cli.files import check_outputs, concerning, read, select
 from canonjax.estimate.identify import identify
+from canonjax.forms.form import NOISES
 from canonjax.io.atomic import atomic_write
 from canonjax.io.saving import save
 from canonjax.study.validate import validate
@@ -21,6 +23,8 @@ def run(arguments: argparse.Namespace) -> None:
     for (option, path), suffix in zip(outputs.items(), (".json", ".html"), strict=True):
         if path and Path(path).suffix.lower() in _TABLES:
             raise ValueError(f"{option} {path}: this is the name of a table, expected a {suffix} file")
+    if arguments.noise is not None:
+        as_choice("--noise", arguments.noise, NOISES)
     table = read(arguments.file, arguments)
     with concerning(arguments.file):
         y, u, notes = select(table, arguments.inputs, arguments.outputs, arguments)

@@ -12,8 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from canonjax.tabulate import printable
 
 INTERRUPTED = 130
@@ -22,6 +20,8 @@ _GRACE = 0.5  # seconds in which an interrupted command can tidy up
 
 def keep_compilation_cache() -> None:
     """Keep compiled code between runs, unless the user has made their own choice or the folder cannot be written."""
+    import jax
+
     config: Any = jax.config
     folder = config.jax_compilation_cache_dir
     if folder is None and config.jax_enable_compilation_cache and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
@@ -55,6 +55,11 @@ def exit_soon_after_interrupt() -> None:
         time.sleep(_GRACE)
         os._exit(INTERRUPTED)
 
+    def unless_interrupt(fault: Any) -> None:  # one that lands in a callback would be printed, and lost
+        if not issubclass(fault.exc_type, KeyboardInterrupt):
+            sys.__unraisablehook__(fault)
+
+    sys.unraisablehook = unless_interrupt
     threading.Thread(target=watch, daemon=True).start()
 
 

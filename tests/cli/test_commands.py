@@ -84,6 +84,7 @@ def test_forecast_takes_future_inputs_in_every_way(capsys):
         ("", "required: COMMAND"),
         ("fit rig.csv --order two", "--order: expected a whole number"),
         ("fit rig.csv --delay 1,-2", "--delay: expected"),
+        ("fit rig.csv --noise pink", "--noise must be one of"),
         ("fit rig.csv --delay 2", "there are none"),
         ("fit rig.csv --day-first --month-first", "not allowed with"),
         ("fit rig.csv --encoding klingon", "klingon"),
@@ -120,6 +121,20 @@ def test_a_mistake_gives_one_line_and_changes_nothing(folder, capsys, monkeypatc
     (complaint,) = capsys.readouterr().err.splitlines()
     assert complaint.startswith("canonjax: error: ") and words in complaint
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_ctrl_c_ends_the_program_at_once_but_not_a_caller(monkeypatch):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    exits = []
+    monkeypatch.setattr("canonjax.cli.fit.identify", interrupted)
+    monkeypatch.setattr(cli, "exit_soon_after_interrupt", lambda: None)
+    monkeypatch.setattr("os._exit", exits.append)
+    monkeypatch.setattr("sys.argv", ["canonjax", "fit", "rig.csv"])
+    assert cli.main(["fit", "rig.csv"]) == 130 and not exits
+    cli.main()
+    assert exits == [130]
 
 
 @pytest.mark.parametrize("command", ["fit", "forecast", "smooth", "study"])

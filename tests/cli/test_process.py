@@ -50,12 +50,11 @@ def settings(monkeypatch, tmp_path):
         jax_enable_compilation_cache, jax_compilation_cache_dir = True, None
         update = dict.__setitem__
 
-    monkeypatch.setattr(process, "jax", type(jax)("jax"))
-    process.jax.config = Config()
+    monkeypatch.setattr(jax, "config", Config())
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
     monkeypatch.delenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    return process.jax.config
+    return jax.config
 
 
 def test_the_cache_is_a_private_folder(settings, tmp_path):

@@ -45,7 +45,7 @@ def test_bode_matches_scipy_and_its_band_the_error_bars():
     expected = scipy.signal.freqz(numerator[0], denominator, omega * 60)[1]
     np.testing.assert_allclose(decibels, 20 * np.log10(abs(expected)), atol=1e-8)
     np.testing.assert_allclose(phase.lines[0].get_ydata(), np.degrees(np.unwrap(np.angle(expected))), atol=1e-7)
-    top = 20 * np.log10(fit.frequency_response(omega).magnitude.interval().high.max())
+    top = 20 * np.log10(fit.frequency_response(omega).magnitude.interval()[1].max())
     np.testing.assert_allclose(gain.collections[0].get_paths()[0].vertices[:, 1].max(), top)
 
 
