@@ -39,7 +39,7 @@ def summarize(fit: Fit, *, rows: int | None = 60, level: float = 0.95) -> Summar
         tables = [_batch_facts(fit), *_across_runs(fit)]
     elif fit.failed:
         tables = [Table("Fit", [], [*_setting(fit), ("status", fit.status)])]
-    elif reason := why_no_error_bars(fit):
+    elif reason := why_no_error_bars(fit) or (not fit.df and "the information matrix is zero or not finite"):
         values = [(name, f"{value:.6g}") for name, value in zip(fit.names, fit.params, strict=True)]
         tables = [_facts(fit, reason), Table("Parameters", ["name", "estimate"], values), _poles(fit)]
     else:
