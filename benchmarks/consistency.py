@@ -1,6 +1,6 @@
 """Whether the error bars are honest: spread against the Cramér-Rao bound, coverage, and error against length.
 
-python benchmarks/consistency.py [--runs 1000] [--systems 1:10000,40000 ...] [--repeats 100] [--experiments 200 2000]
+python benchmarks/consistency.py [--runs 1000] [--systems 1:10000,40000 ...] [--repeats 60] [--experiments 200 2000]
 """
 
 import argparse
@@ -59,7 +59,7 @@ def against_truth(case, fits):
     typical = np.sqrt(np.mean(stderr**2, axis=0))
     row(
         case, len(fits), f"{np.abs(errors.mean(0) / typical).max():.2f} ± {len(fits) ** -0.5:.2f}",
-        span(errors.std(0, ddof=1) / typical, ".2f"), span(np.mean(np.abs(errors) <= 1.96 * stderr, axis=0), ".0%"),
+        f"{np.sqrt(np.mean((errors / stderr) ** 2)):.2f}", f"{np.mean(np.abs(errors) <= 1.96 * stderr):.1%}",
         sum(not fit.converged for fit in fits),
     )  # fmt: skip
 
@@ -86,7 +86,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=1000, help="for each thesis system and length")
     parser.add_argument("--systems", nargs="*", default=SYSTEMS, metavar="K:N,N", help="experiments, with lengths")
-    parser.add_argument("--repeats", type=int, default=100, help="of each case of short records or gaps; 0 skips them")
+    parser.add_argument("--repeats", type=int, default=60, help="fits of 200 short records; 0 skips these and gaps")
     parser.add_argument("--experiments", nargs="*", type=int, default=[200, 2000], help="short records in one fit")
     arguments = parser.parse_args(argv)
     if arguments.systems:
@@ -98,13 +98,13 @@ def main(argv=None):
         thesis_system(int(k), sorted(map(int, (lengths or "10000").split(","))), arguments.runs)
     if arguments.repeats:
         heading(
-            "Short records and gaps", "Case", "fits", "largest bias / error bar", "spread / error bar", "coverage",
+            "Short records and gaps", "Case", "fits", "largest bias / error bar", "rms error / error bar", "coverage",
             "unconverged",
         )  # fmt: skip
         for count in arguments.experiments:
             for first_state in ("at rest", "at random"):
-                short_experiments(count, first_state, arguments.repeats)
-        gaps_and_delay(arguments.repeats)
+                short_experiments(count, first_state, max(2, arguments.repeats * 200 // count))
+        gaps_and_delay(3 * arguments.repeats)
 
 
 if __name__ == "__main__":

@@ -42,10 +42,11 @@ def run(arguments: argparse.Namespace) -> None:
     folder, (model, form) = Path(arguments.out), _system(arguments)
     _require_writable(folder)
     u = _inputs(model, arguments)
-    print(f"Simulating and fitting {arguments.runs:,} runs. A first study compiles for a while.", file=sys.stderr)
+    if sys.stderr.isatty():
+        print(f"Simulating and fitting {arguments.runs:,} runs. A first study compiles for a while.", file=sys.stderr)
     study = monte_carlo(
         model, form, arguments.steps, runs=arguments.runs, key=jax.random.key(arguments.seed), u=u,
-        method=arguments.method, max_iter=arguments.max_iter, checkpoint=arguments.checkpoint,
+        method=arguments.method, max_iter=arguments.max_iter, checkpoint=arguments.checkpoint, progress=True,
     )  # fmt: skip
     print(study, flush=True)
     print(f"\nWrote {', '.join(_write(study, folder))} to {folder}")

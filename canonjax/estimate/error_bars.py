@@ -44,14 +44,15 @@ def error_bars_of(fit: "Fit") -> ErrorBars:
     runs, params = np.ravel(fit.run), np.reshape(fit.params, (-1, len(layout.names)))
     delay, independent = tuple(fit.model.delay.tolist()), fit.source.independent
 
+    u_offsets = np.asarray(fit.model.u_offset).reshape(len(runs), layout.inputs)
+
     def one(i: int) -> ErrorBars:
         own = slice(runs[i], runs[i] + 1) if independent else slice(None)
         bar.update()
         if not np.isfinite(params[i]).all():
             return _unknown(layout)
-        return _error_bars(
-            layout, params[i], Problem(records.y[own], records.u[own], layout.offset, delay), independent
-        )
+        problem = Problem(records.y[own], records.u[own], layout.offset, delay, u_offsets[i])
+        return _error_bars(layout, params[i], problem, independent)
 
     with (
         single_threaded_blas(),
@@ -105,7 +106,7 @@ def quick_information(layout: Layout, point: Linearised, problem: Problem) -> np
 @compiled(static_argnums=0)
 def _from_lags(route: Route, system: System, directions: System, records: Any) -> tuple[Array, Array, Array]:
     expected = route.expect(system, records, None)
-    return information(system, expected, directions).matrix, expected.truncation, expected.rounding
+    return information(system, expected, directions), expected.truncation, expected.rounding
 
 
 def _unknown(layout: Layout) -> ErrorBars:

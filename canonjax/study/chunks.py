@@ -18,7 +18,7 @@ from canonjax.parallel import parallel_map
 # Arrays by name, with a leading axis over runs.
 Chunk = dict[str, np.ndarray]
 
-MOST_RUNS = 10_000_000
+MOST_RUNS = 1_000_000
 _CHUNK_VALUES = 1 << 23
 _CHUNK_RUNS = 512
 _SIMULATED_TOGETHER = 8
