@@ -25,9 +25,6 @@ def row_of(run: Run, dt: float | None, delay: Sequence[int]) -> Row:
         return failed_row(method, Status.BAD_START, dt, delay, run.keep_path)
     y_mean, u_mean = problem.scaling.y_mean, problem.scaling.u_mean
     system, params = state.point.system, method.values(state.point.x, y_mean)
-    if method.layout.is_innovations and not np.array_equal(system.noise, (noise := _kalman_noise(run))):
-        system = system._replace(noise=noise)
-        params = method.layout.uncentred(method.layout.values_of(system), y_mean)
     loglik, seconds, points = zip(*(run.history[k] for k in sorted(run.history)), strict=True)
     path = None
     if run.keep_path:
@@ -69,17 +66,6 @@ def _model(system: System, y_mean: np.ndarray, u_mean: np.ndarray, dt: float | N
         P0_diffuse=np.zeros_like(system.F) if system.widening is None else system.widening,
         u_offset=u_mean + np.zeros_like(system.B[..., 0, :-1]), y_offset=y_mean + system.D[..., -1],
     )  # fmt: skip
-
-
-def _kalman_noise(run: Run) -> np.ndarray:
-    """An innovations form whose F - K H is unstable has a twin, with the same likelihood, whose K is the filter's."""
-    point, n = run.state.point, run.method.layout.form.order
-    system = point.system
-    spread = system.theta[:, :n] @ point.P @ system.theta[:, :n].T
-    if run.method.layout.start == "estimated" or (spread.diagonal() <= 1e-9 * system.noise.diagonal())[n:].all():
-        return system.noise
-    joint = spread + system.noise
-    return joint[:, n:] @ np.linalg.solve(joint[n:, n:], joint[n:])
 
 
 def _systems_along(method: Method, points: np.ndarray, variances: np.ndarray) -> System:

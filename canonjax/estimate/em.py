@@ -59,13 +59,7 @@ def _regress(layout: Layout, weights: Array, second_moment: Array, target: Array
         block = np.ix_(own_rows, own_columns)
         left, right = weights[np.ix_(own_rows, own_rows)], second_moment[np.ix_(own_columns, own_columns)]
         return jnp.zeros_like(target).at[block].set(_solve(right, _solve(left, target[block]).T).T)
-    normal = weights[np.ix_(rows, rows)] * second_moment[np.ix_(columns, columns)]
-    owners = slots.index[rows, columns]
-    if len(rows) == slots.count:
-        normal = normal[np.ix_(np.argsort(owners), np.argsort(owners))]
-    else:
-        ties = np.equal.outer(np.arange(slots.count), owners).astype(float)
-        normal = ties @ normal @ ties.T
+    normal = slots.gram(weights, second_moment)
     return slots.fill(_solve(normal, slots.total(target)[:, None])[:, 0]) - slots.fixed
 
 
@@ -84,9 +78,12 @@ class PlainEM(Method):
     """Its parameters are the values themselves."""
 
     rowwise: bool = False
-    round_length = 50
     default_max_iter = 500
     agreeing = 0  # it stops too far from a maximum for starts to be compared
+
+    @property
+    def round_length(self) -> int:
+        return 50
 
     def parameters(self, values: np.ndarray) -> np.ndarray:
         return values

@@ -1,6 +1,8 @@
 """Maximum-likelihood fits, of one system or of a batch of independent ones."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,10 +10,13 @@ import jax
 import numpy as np
 
 from canonjax.arrays import as_choice, as_count, as_float, is_traced
+from canonjax.distributed import shared_map
 from canonjax.estimate.collect import Row, failed_row, row_of, stack_rows
+from canonjax.estimate.drift import about_its_rest, integrates
 from canonjax.estimate.em import PlainEM, require_m_step
 from canonjax.estimate.initial import as_inits, values_from_init
 from canonjax.estimate.method import Limits, Method
+from canonjax.estimate.objective import is_large
 from canonjax.estimate.prepare import unfit_reason
 from canonjax.estimate.problem import Problem
 from canonjax.estimate.result import Fit, Source
@@ -28,7 +33,8 @@ from canonjax.records import Labels, Records, as_records, bad_values
 
 METHODS = ("em", "em-plain", "em-rowwise", "gradient")
 DEFAULT_TOL = 1e-4
-MOST_PARAMETERS = 20_000
+MOST_PARAMETERS = 12_000
+_USUAL_LIMITS = Limits(np.float64(DEFAULT_TOL), np.int64(Scoring.default_max_iter))
 _MOST_DIFFUSE_RECORDS = 4
 _BLOCK_VALUES = 1 << 22  # how much data a worker prepares at once
 
@@ -79,9 +85,10 @@ def fit_batch(
         )
     inits = as_inits(init, len(records))
     job = _job(records, form, method, inits, start, offset, delay, optimizer, max_iter, tol, keep_path)
-    width, reasons = _chunk_width(job.method.layout), {}
+    width = _chunk_width(job.method.layout)
 
-    def solve_block(runs: range) -> list[Row]:
+    def solve_block(runs: range) -> tuple[list[Row], dict[int, str]]:
+        reasons = {}
         data = {i: (records.y[i : i + 1], records.u[i : i + 1]) for i in runs}
         for i, (y, u) in data.items():
             if reason := bad_values(y[0], u[0], records.labels) or _refusal(job, y, u, records.labels, bool(inits)):
@@ -90,11 +97,13 @@ def fit_batch(
         own_inits = [inits[i % len(inits) :][:1] if inits else [] for i in sound]
         rows = dict(zip(sound, _solve(job, [data[i] for i in sound], own_inits, width), strict=True))
         bar.update(len(runs))
-        return [rows.get(i) or failed_row(job.method, Status.BAD_DATA, job.dt, job.delay, keep_path) for i in runs]
+        rows |= {i: failed_row(job.method, Status.BAD_DATA, job.dt, job.delay, keep_path) for i in reasons}
+        return [rows[i] for i in runs], reasons
 
     with single_threaded_blas(), progress_bar("fit_batch", len(records), " runs", progress) as bar:
-        blocks = parallel_map(solve_block, _blocks(records, width))
-    rows = stack_rows([row for block in blocks for row in block])
+        blocks = shared_map(solve_block, _blocks(records, width), parallel_map)
+    rows = stack_rows([row for block, _ in blocks for row in block])
+    reasons = {i: reason for _, own in blocks for i, reason in own.items()}
     return _as_fit(rows, np.arange(len(records)), job, method, records, reasons, independent=True)
 
 
@@ -112,7 +121,7 @@ def _job(
 ) -> _Job:  # fmt: skip
     """The options, checked."""
     m, r = len(records.labels.outputs), len(records.labels.inputs)
-    if m > sum(records.lengths) / (len(records) if len(records) < 2 else 1):
+    if m > sum(records.lengths):
         raise ValueError(unfit_reason(records.y, records.u, records.labels))
     if not isinstance(form, Form):
         raise ValueError(f"form must come from canonjax.forms, such as forms.free(order); found {form!r}")
@@ -136,12 +145,12 @@ def _job(
 
 
 def _method(name: str, layout: Layout, optimizer: Any) -> Method:
-    if name == "gradient":
+    if name == "gradient" or (name == "em" and optimizer is None and is_large(layout)):
         from canonjax.estimate.gradient import Gradient  # optax is slow to import
 
         if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise ValueError(f"optimizer must be an optax optimizer, such as optax.adam(0.01); found {optimizer!r}")
-        return Gradient(layout, optimizer)
+        return Gradient(layout, optimizer, by_e_step=name == "em")
     if optimizer is not None:
         raise ValueError(f'optimizer is given, but method is {name!r}: it is used only by method="gradient"')
     if name == "em":
@@ -181,19 +190,30 @@ def _solve(
     layout = job.method.layout
     problems = [Problem(ys, us, layout.offset, job.delay) for ys, us in data]
 
+    found: dict[int, np.ndarray] = {}
+
     def given(k: int) -> Starter:
         return lambda which: np.array([values_from_init(layout, problems[i], inits[i][k]) for i in which])
 
     stages = [[given(k) for k in range(len(inits[0]))]] if any(inits) else stages_for(job.method, problems)
+    for i, problem in enumerate(problems):
+        if integrates(layout, problem) and (moved := about_its_rest(layout, problem, _USUAL_LIMITS)):
+            problems[i], found[i] = moved
+    if found and not any(inits):
+        stages = [[functools.partial(_preferring, found, starter) for starter in stage] for stage in stages]
     runs = search(job.method, problems, stages, job.limits, width, job.keep_path, each_round)
     return [row_of(run, job.dt, job.delay) for run in runs]
+
+
+def _preferring(found: dict[int, np.ndarray], starter: Starter, which: list[int]) -> np.ndarray:
+    return np.array([found.get(i, values) for i, values in zip(which, starter(which), strict=True)])
 
 
 def _chunk_width(layout: Layout) -> int:
     """It depends on the form and the back end alone, so that a run's result does not depend on its batch."""
     if jax.default_backend() != "cpu":
         return int(np.clip(1 << (2**25 // layout.size**2).bit_length() >> 2, 1, 2048))
-    return int(__import__("os").environ.get("W", 8)) if layout.size < 150 else 1
+    return 8 if layout.size < 150 else 1
 
 
 def _blocks(records: Records, width: int) -> list[range]:
@@ -202,7 +222,7 @@ def _blocks(records: Records, width: int) -> list[range]:
     size = max(1, min(_BLOCK_VALUES // values, max(16 * width, 16)), width * (jax.default_backend() != "cpu"))
     count = -(-len(records) // size)
     edges = np.linspace(0, len(records), count + count % 2 * (len(records) >= 4 * width) + 1).astype(int).tolist()
-    return [range(first, last) for first, last in zip(edges[:-1], edges[1:], strict=True)]
+    return [range(first, last) for first, last in itertools.pairwise(edges)]
 
 
 def _as_fit(

@@ -21,12 +21,15 @@ from canonjax.estimate.objective import (
     divide,
     expect_at,
     fault,
+    is_large,
     least_damped_root,
     log_prior,
     remaining_gain,
+    score,
 )
 from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
+from canonjax.kalman.expectation import Expectation
 from canonjax.linalg import one_by_one
 
 # The coordinates make unit steps right. A line search would compile the likelihood three more times.
@@ -52,9 +55,13 @@ class Gradient(Method):
     """The default L-BFGS starts afresh each round, in new coordinates. A user's optimizer keeps its state and its own."""
 
     optimizer: Any = None
-    round_length = 40
+    by_e_step: bool = False  # take the E-step's score instead: what method="em" does for a large model
     default_max_iter = 5000
     agreeing = 1
+
+    @property
+    def round_length(self) -> int:
+        return 200 if is_large(self.layout) else 40
 
     @property
     def transformation(self) -> Any:
@@ -71,21 +78,31 @@ class Gradient(Method):
     def advance(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
         anchor, axes, guess, samples = state.memory.anchor, state.memory.axes, state.point.P, _samples(data)
 
-        def loss(v: Array) -> Array:
-            x = anchor + axes @ v
-            _, expected = expect_at(self.layout, route, data, x, guess)
+        def loss_of(x: Array, expected: Expectation) -> Array:
             objective = expected.loglik + log_prior(self.layout, data, x)
             return jnp.where(fault(expected) == Status.RUNNING.value, -objective / samples, jnp.inf)
 
-        state, trace = self.iterate(lambda state: self._step(loss, route, state, data, limits), state)
+        def loss(v: Array) -> Array:
+            x = anchor + axes @ v
+            return loss_of(x, expect_at(self.layout, route, data, x, guess)[1])
+
+        def loss_and_score(v: Array) -> tuple[Array, Array]:
+            x = anchor + axes @ v
+            expected = expect_at(self.layout, route, data, x, guess)[1]
+            return loss_of(x, expected), -score(self.layout, data, x, expected) @ axes / samples
+
+        evaluate = loss_and_score if self.by_e_step else jax.value_and_grad(loss)
+        state, trace = self.iterate(lambda state: self._step(loss, evaluate, route, state, data, limits), state)
         status = first_that_holds((state.status == Status.RUNNING.value, Status.TO_ASSESS), otherwise=state.status)
         return state._replace(status=status), trace
 
-    def _step(self, loss: Callable, route: Route, state: State, data: Data, limits: Limits) -> State:
+    def _step(
+        self, loss: Callable, evaluate: Callable, route: Route, state: State, data: Data, limits: Limits
+    ) -> State:
         """Evaluate where the optimizer last stepped to, and step on. The default halves a step that lost."""
         memory, samples, default = state.memory, _samples(data), self.optimizer is None
         v, moved = memory.v + memory.update, memory.update.any()
-        value, slope = jax.value_and_grad(loss)(v)
+        value, slope = evaluate(v)
         update, optimizer_state = self.transformation.update(
             slope, memory.optimizer_state, v, value=value, grad=slope, value_fn=loss
         )
@@ -114,6 +131,8 @@ class Gradient(Method):
         model = curvature(self.layout, data, x, system, expected)
         gradient = lax.linalg.triangular_solve(memory.axes, memory.gradient, left_side=True, transpose_a=True)
         remaining = jnp.where(first, jnp.inf, remaining_gain(model, gradient))
+        if is_large(self.layout):  # the metric overstates the curvature, so the last round must have gained nothing too
+            remaining = jnp.maximum(remaining, 20 * (point.objective - memory.milestone))
 
         root = least_damped_root(model, 1e-4 if self.optimizer is None else 1e-2)
         axes = divide(root, jnp.eye(len(x)), transposed=True)

@@ -62,6 +62,6 @@ def _state_scales(layout: Layout, units: np.ndarray) -> np.ndarray:
 
 def scattered_guesses(layout: Layout, values: np.ndarray, variant: int) -> np.ndarray:
     """The values, with a physical form's first guesses scaled at random, more widely for later variants."""
-    count = len(layout.form.initial)
+    count = len(layout.own)
     values[:, :count] *= np.exp(min(0.3 * variant, 1.2) * np.random.default_rng(variant).standard_normal(count))
     return values

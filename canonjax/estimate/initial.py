@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from canonjax.estimate.problem import Problem
-from canonjax.estimate.starts import with_fixed_entries, unseen_covariance
+from canonjax.estimate.starts import unseen_covariance, with_fixed_entries
 from canonjax.forms.basis import CANONICAL, basis_for, to_form
 from canonjax.forms.layout import Layout
 from canonjax.kalman.inference import steady_state

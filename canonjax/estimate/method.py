@@ -62,9 +62,13 @@ class Method:
     """Hashable, so that its rounds are compiled once."""
 
     layout: Layout
-    round_length: ClassVar[int]
     default_max_iter: ClassVar[int]
     agreeing: ClassVar[int]  # how many starts must end at the best maximum before no more are tried
+
+    @property
+    def round_length(self) -> int:
+        """The most iterations between visits to the host."""
+        raise NotImplementedError
 
     def parameters(self, values: np.ndarray) -> np.ndarray:
         """The method's own parameters at these values."""

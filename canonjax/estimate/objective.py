@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
@@ -11,8 +12,8 @@ from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
 from canonjax.forms.layout import Layout
 from canonjax.kalman.expectation import Expectation
-from canonjax.kalman.information import information
-from canonjax.kalman.system import System
+from canonjax.kalman.information import information, visibility
+from canonjax.kalman.system import System, innovation_covariance
 from canonjax.linalg import mm, sandwich, symmetric
 
 # Nats that a shortcut may cost before a run moves to a slower route.
@@ -20,6 +21,7 @@ _TRUNCATION = 1e-7
 _ROUNDING = 1e-6
 # Damping below this share of the metric only keeps undetermined directions still.
 LEAST_DAMPING = 1e-10
+_LARGEST_DIRECTIONS = 2.5e7  # numbers
 
 
 class Curvature(NamedTuple):
@@ -60,36 +62,67 @@ def score(layout: Layout, data: Data, x: Array, expected: Expectation) -> Array:
     return pull_back((expected.score, jnp.ones(())))[0]
 
 
+def is_large(layout: Layout) -> bool:
+    """Whether the information matrix costs too much to build at every step."""
+    n, m = layout.form.order, layout.outputs
+    return not layout.form.function and layout.size * (n + m) * (2 * n + m + layout.inputs) > _LARGEST_DIRECTIONS
+
+
 def curvature(layout: Layout, data: Data, x: Array, system: System, expected: Expectation) -> Curvature:
-    """The information matrix, plus the bend of the map from factors to covariances, which holds a boundary."""
+    """The information matrix, plus the bend of the map from factors to covariances, which holds a boundary.
 
-    def parts(x: Array) -> tuple:
-        return layout.system(x, data.variances)._replace(widening=None), layout.roots(x)
-
-    directions, (d_root, d_first_root) = jax.vmap(lambda along: jax.jvp(parts, (x,), (along,))[1])(jnp.eye(len(x)))
-    found, N = information(system, expected, directions), expected.signals.samples
-    (root, first_root), n = layout.roots(x), system.order
-    matrix = found.matrix
-    metric = found.complete + N * _gram(d_root, found.sensitivity)
-    nudge, hidden = jnp.zeros_like(x), jnp.zeros(())
-
-    bends = []
-    if layout.factor.count and not layout.is_innovations:
+    The metric is the information's part at lag 0, which stands for EM's complete-data information but stays finite
+    where the noise is singular. In a large model it stands in for the whole matrix.
+    """
+    n, m, N = system.order, layout.outputs, expected.signals.samples
+    seen, (root, first_root) = visibility(system, expected), layout.roots(x)
+    square, factor = symmetric(expected.signals.sums[0]), layout.factor
+    blocks = [_flat(jnp.zeros((len(layout.own),) * 2)), _flat(layout.theta.gram(seen, square[:-m, :-m]))]
+    if layout.is_innovations:
+        gain = jnp.kron(seen[:n, :n], N * innovation_covariance(system, expected.steady.P))
+        weight = jnp.pad(expected.steady.weight, (n, 0))
+        blocks += [_flat(gain), _flat(N * factor.gram(weight, jnp.eye(m))[n * m :, n * m :])]
+    elif factor.count:
         slope = (layout.noise.fill(layout.noise.read(expected.score.noise)) - layout.noise.fixed) * layout.noise.free
-        scale = found.sensitivity * (layout.noise.free | jnp.eye(len(root), dtype=bool))
-        bends.append(_bend(root, d_root, slope, scale, N))
+        bend, nudge, hidden = _bend(root, slope, seen * (layout.noise.free | np.eye(n + m, dtype=bool)), N)
+        blocks.append(
+            Curvature(
+                factor.gram(bend, jnp.eye(n + m)), factor.gram(N * seen, jnp.eye(n + m)), factor.total(nudge), hidden
+            )
+        )
     if layout.start == "estimated":
-        records, scale = len(expected.first.r), found.sensitivity[:n, :n]
-        metric += records * (_gram(d_first_root, expected.first.W) + _gram(directions.x0[..., None], expected.first.W))
-        bends.append(_bend(first_root, d_first_root, expected.score.P0, scale, records))
-    for bend, push, gain in bends:
-        matrix, nudge, hidden = matrix + bend, nudge + push, hidden + gain
+        records, W = len(expected.first.r), expected.first.W
+        bend, nudge, hidden = _bend(first_root, expected.score.P0, seen[:n, :n], records)
+        blocks += [
+            _flat(records * W),
+            Curvature(jnp.kron(bend, jnp.eye(n)), jnp.kron(records * W, jnp.eye(n)), nudge.ravel(), hidden),
+        ]
+    bends, metrics, nudges, hiddens = zip(*blocks, strict=True)
+    matrix, metric = _block_diagonal(bends), _block_diagonal(metrics)
+
+    if is_large(layout):
+        matrix += metric
+    else:
+        along = jax.linearize(lambda x: layout.system(x, data.variances)._replace(widening=None), x)[1]
+        matrix += information(system, expected, jax.vmap(along)(jnp.eye(len(x))))
     if layout.form.prior:
         slopes = jax.jacfwd(lambda x: _prior_errors(layout, data, x))(x)
         matrix += slopes.T @ slopes
-    if layout.form.function:
-        metric += jnp.diag(jnp.diagonal(matrix))
-    return Curvature(matrix, metric, nudge, hidden)
+    if layout.own:
+        metric += jnp.diag(jnp.diagonal(matrix) * (np.arange(len(x)) < len(layout.own)))
+    return Curvature(matrix, metric, jnp.concatenate(nudges), sum(hiddens))
+
+
+def _flat(metric: Array) -> Curvature:
+    """The block of coordinates that are no factors."""
+    return Curvature(jnp.zeros_like(metric), metric, jnp.zeros(len(metric)), jnp.zeros(()))
+
+
+def _block_diagonal(blocks: tuple[Array, ...]) -> Array:
+    edges = np.cumsum([0, *map(len, blocks)])
+    return jnp.vstack(
+        [jnp.pad(block, ((0, 0), (edges[i], edges[-1] - edges[i + 1]))) for i, block in enumerate(blocks)]
+    )
 
 
 def damped_root(matrix: Array, metric: Array, damping: Array) -> Array:
@@ -120,7 +153,7 @@ def remaining_gain(model: Curvature, gradient: Array) -> Array:
     return jnp.sum(divide(least_damped_root(model), gradient) ** 2) / 2 + model.hidden
 
 
-def _bend(root: Array, d_root: Array, slope: Array, scale: Array, count: Array) -> tuple[Array, Array, Array]:
+def _bend(root: Array, slope: Array, scale: Array, count: Array) -> tuple[Array, Array, Array]:
     """For a covariance root root' with this slope: its part of the curvature, the nudge and the hidden gain.
 
     Measured against `scale`, variances lie between 0 and 1. Where the slope is negative the factor is pulled to zero
@@ -131,16 +164,10 @@ def _bend(root: Array, d_root: Array, slope: Array, scale: Array, count: Array) 
     inverse = divide(half, jnp.eye(len(half)))
     slopes, axes = jnp.linalg.eigh(sandwich(inverse, slope))
     up, down, columns = jnp.maximum(slopes, 0), jnp.maximum(-slopes, 0), mm(half, axes)
-    bend = 2 * _gram(d_root, mm(columns * (down + 0.2 * up), columns.T))
-    nudge = 1e-6 * jnp.tensordot(d_root, mm(columns * up, axes.T), 2)
+    bend = 2 * mm(columns * (down + 0.2 * up), columns.T)
+    nudge = 1e-6 * mm(columns * up, axes.T)
     room = jnp.maximum(1e-3 - jnp.sum(mm(columns.T, root) ** 2, axis=1), 0)
     return bend, nudge, jnp.sum(up * jnp.minimum(room, 1e3 * up / count))
-
-
-def _gram(stack: Array, weight: Array) -> Array:
-    """trace(stack[i]' weight stack[j]) for all pairs."""
-    flat = stack.mT.reshape(len(stack), -1)
-    return symmetric((stack.mT @ weight).reshape(len(stack), -1) @ flat.T)
 
 
 def _prior_errors(layout: Layout, data: Data, x: Array) -> Array:

@@ -26,10 +26,13 @@ class Scaling(NamedTuple):
 
 
 def standardise(
-    ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool = True, delay: Any = (), *, fill: bool = True
-) -> tuple[list[np.ndarray], Scaling]:
+    ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool = True, delay: Any = (), *, fill: bool = True,
+    u_offset: np.ndarray | None = None,
+) -> tuple[list[np.ndarray], Scaling]:  # fmt: skip
     """Each record as z, of shape (N_i, m + r + 1), and their shared scaling. `fill=False` keeps the gaps as NaN."""
     scaling = scaling_of(ys, us, offset)
+    if u_offset is not None:
+        scaling = scaling._replace(u_mean=u_offset)
     return [_scaled(y, u, scaling, () if delay is None else delay, fill) for y, u in zip(ys, us, strict=True)], scaling
 
 

@@ -41,9 +41,12 @@ class Data(NamedTuple):
 class Problem:
     """The records of one system."""
 
-    def __init__(self, ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool, delay: Sequence[int]) -> None:
-        self.ys, self.lengths = ys, [len(y) for y in ys]
-        self.standardised, self.scaling = standardise(ys, us, offset, delay)
+    def __init__(
+        self, ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool, delay: Sequence[int],
+        u_offset: np.ndarray | None = None,
+    ) -> None:  # fmt: skip
+        self.ys, self.us, self.delay, self.lengths = ys, us, delay, [len(y) for y in ys]
+        self.standardised, self.scaling = standardise(ys, us, offset, delay, u_offset=u_offset)
         self.units = np.concatenate([self.scaling.y_scale, self.scaling.u_scale, [1.0]])
         missing = sum(int(np.isnan(y).sum()) for y in ys)
         self.has_gaps, self.observations = missing > 0, sum(y.size for y in ys) - missing

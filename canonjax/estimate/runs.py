@@ -14,12 +14,13 @@ import jax
 import numpy as np
 
 from canonjax.compiling import small_jit
-from canonjax.estimate.method import Limits, Method, State, Trace
+from canonjax.estimate.method import Limits, Method, Point, State, Trace
 from canonjax.estimate.problem import LADDER, Problem, Route
 from canonjax.estimate.status import Status
 from canonjax.parallel import parallel_map
 
 _MOST_RETURNS = 2
+_MOST_REFLECTIONS = 20
 
 
 class Run:
@@ -29,7 +30,7 @@ class Run:
         self.method, self.problem, self.keep_path = method, problem, keep_path
         self.state: State = method.begin(x)
         self.route = problem.route(0)
-        self.cancels, self.returns, self.began = False, 0, time.perf_counter()
+        self.cancels, self.returns, self.reflections, self.began = False, 0, 0, time.perf_counter()
         # By iteration: the log-likelihood, the seconds since the start, and the parameters.
         self.history: dict[int, tuple[float, float, np.ndarray | None]] = {}
 
@@ -49,7 +50,10 @@ class Run:
             rows = zip(trace.iteration[-count:].tolist(), trace.loglik[-count:].tolist(), trace.x[-count:], strict=True)
             for i, (iteration, loglik, x) in enumerate(rows, 1):
                 self.history[iteration] = (loglik, seconds[0] + i * step - self.began, x if self.keep_path else None)
-        if state.status == Status.CANCELS:
+        if self.reflections < _MOST_REFLECTIONS and (twin := _minimum_phase_twin(self.method, state.point)) is not None:
+            self.reflections += 1
+            self.state = self.method.begin(twin, state.iterations)
+        elif state.status == Status.CANCELS:
             self.cancels = True
             self._move(self.problem.route(self.route.lags, True))
         elif state.status == Status.FORGETS_SLOWLY:
@@ -69,6 +73,24 @@ class Run:
 
     def _move(self, route: Route) -> None:
         self.route, self.state = route, self.method.resume(self.state)
+
+
+def _minimum_phase_twin(method: Method, point: Point) -> np.ndarray | None:
+    """An innovations form whose F - K H is unstable has a twin, with the same likelihood, whose K is the filter's.
+
+    A run goes on from the twin, as the other side holds false maxima where a zero meets its own reflection.
+    """
+    layout, system = method.layout, point.system
+    if not layout.is_innovations or layout.start == "estimated" or point.objective == -np.inf:
+        return None
+    n = system.order
+    joint = system.theta[:, :n] @ point.P @ system.theta[:, :n].T + system.noise
+    if (joint.diagonal()[n:] <= (1 + 1e-6) * system.noise.diagonal()[n:]).all():
+        return None
+    values, noise = method.values(point.x, np.zeros(layout.outputs)), slice(-layout.noise.count, None)
+    return method.parameters(
+        np.concatenate([values[: noise.start], layout.values_of(system._replace(noise=joint))[noise]])
+    )
 
 
 def advance(runs: Iterable[Run], limits: Limits, width: int) -> None:

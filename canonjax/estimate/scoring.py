@@ -60,9 +60,12 @@ class Memory(NamedTuple):
 
 @dataclass(frozen=True)
 class Scoring(Method):
-    round_length = 8
     default_max_iter = 1000
     agreeing = 2
+
+    @property
+    def round_length(self) -> int:
+        return 8
 
     def fresh_memory(self, x: np.ndarray) -> Memory:
         vector, square, zero, never = np.zeros(len(x)), np.zeros((len(x), len(x))), np.float64(0), np.int64(0)

@@ -68,9 +68,7 @@ def _starts(
     """`recipes` are for the usual data, and for the weakly predictable."""
     groups = defaultdict(list)
     for row, i in enumerate(which):
-        lengths, recipe = problems[i].lengths, recipes[problems[i].is_weakly_predictable]
-        widest = min(int(np.median(lengths)) if len(lengths) > 1 else lengths[0], LADDER[0])
-        pairs = _horizons(layout.form.order, layout.outputs, layout.inputs, sum(lengths), widest, len(lengths))
+        pairs, recipe = _horizons(layout, problems[i]), recipes[problems[i].is_weakly_predictable]
         groups[recipe, pairs[recipe.horizon % len(pairs) * (recipe.method != "plain")] if pairs else None].append(row)
     values = np.empty((len(which), len(layout.names)))
     with np.errstate(all="ignore"):
@@ -79,7 +77,17 @@ def _starts(
     return values
 
 
-_horizons = functools.lru_cache(maxsize=1024)(horizons)
+def first_guess_of_poles(layout: Layout, problem: Problem) -> np.ndarray:
+    pairs = _horizons(layout, problem)
+    with np.errstate(all="ignore"):
+        F = _realization(layout, [problem], Recipe(), pairs[0])[0].F[0] if pairs else np.zeros((1, 1))
+    return np.linalg.eigvals(np.nan_to_num(F))
+
+
+def _horizons(layout: Layout, problem: Problem) -> list[tuple[int, int]]:
+    lengths = problem.lengths
+    widest = min(sorted(lengths)[len(lengths) // 2], LADDER[0])
+    return horizons(layout.form.order, layout.outputs, layout.inputs, sum(lengths), widest, len(lengths))
 
 
 def _group_starts(
@@ -100,8 +108,21 @@ def _group_starts(
     if layout.start == "stationary":
         theta = _stabilised(layout, theta)
     noise = _noise(layout, theta, K, Sigma_e, recipe.process)
+    shift = _level_to_inputs(theta, units, n) if layout.drift else np.zeros((count, 0))
     values = layout.values_of(System(theta, noise, np.zeros((count, n)), state_cov, None))
-    return scattered_guesses(layout, values, recipe.horizon)
+    values = scattered_guesses(layout, values, recipe.horizon)
+    values[:, : shift.shape[1]] = shift
+    return values
+
+
+def _level_to_inputs(theta: np.ndarray, units: np.ndarray, n: int) -> np.ndarray:
+    """A shift of the inputs' offset that takes over theta's level, which is huge where it stands for a drift."""
+    F, H, B, D, level = theta[:, :n, :n], theta[:, n:, :n], theta[:, :n, n:-1], theta[:, n:, n:-1], theta[:, n:, -1:]
+    y, u = units[:, : H.shape[1], None], units[:, None, H.shape[1] : -1]
+    static_gain = H @ solve(np.eye(n) - F, B) + D
+    shift = -u.mT * (np.linalg.pinv(np.nan_to_num(static_gain * u / y), 1e-2) @ (level / y))
+    level += static_gain @ shift
+    return shift[..., 0]
 
 
 def _realization(

@@ -34,6 +34,12 @@ class Layout:
     inputs: int
     offset: bool
     start: str
+    drift: bool = False  # whether a shift of the inputs' offset comes first among the parameters
+
+    @cached_property
+    def own(self) -> dict[str, float]:
+        """The parameters that are no entries of a matrix, and their first guesses."""
+        return {f"u_offset[{j}]": 0.0 for j in range(self.inputs * self.drift)} | dict(self.form.initial)
 
     @cached_property
     def theta(self) -> Slots:
@@ -86,7 +92,7 @@ class Layout:
     @cached_property
     def names(self) -> tuple[str, ...]:
         """Of the values."""
-        names = (*dict(self.form.initial), *self.theta.names, *self.noise.names, *self.first_state.names)
+        names = (*self.own, *self.theta.names, *self.noise.names, *self.first_state.names)
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise ValueError(f"the name {twice!r} ties a covariance to a coefficient: use forms.physical for that")
@@ -96,7 +102,7 @@ class Layout:
     def size(self) -> int:
         """How many coordinates there are."""
         n = self.form.order
-        return len(self.form.initial) + self.theta.count + self.factor.count + (n + n * n) * (self.start == "estimated")
+        return len(self.own) + self.theta.count + self.factor.count + (n + n * n) * (self.start == "estimated")
 
     def system_of_values(self, values: Array, variances: Array) -> System:
         """`variances` are the outputs' sample variances, which scale the diffuse start."""
@@ -139,7 +145,7 @@ class Layout:
         """The values with `y_mean` added to the outputs' offset."""
         if not self.offset:
             return values
-        first = len(self.form.initial) + self.theta.count - self.outputs
+        first = len(self.own) + self.theta.count - self.outputs
         return values + y_mean @ np.eye(self.outputs, values.shape[-1], first)
 
     def values_of(self, system: System) -> Array:
@@ -148,7 +154,7 @@ class Layout:
         if self.is_innovations:
             K = xp.linalg.solve(noise[..., n:, n:], noise[..., n:, :n]).mT
             noise = xp.concatenate([K, noise[..., n:, n:]], axis=-2)
-        guesses = xp.zeros((*noise.shape[:-2], 1)) + np.array([guess for _, guess in self.form.initial])
+        guesses = xp.zeros((*noise.shape[:-2], 1)) + np.array(list(self.own.values()))
         parts = [guesses, self.theta.read(system.theta), self.noise.read(noise)]
         if self.start == "estimated":
             parts.append(self.first_state.read(xp.concatenate([system.x0[..., None, :], system.P0], axis=-2)))
@@ -178,12 +184,12 @@ class Layout:
         return np.array(places, dtype=int), means, spreads
 
     def _split(self, vector: Array, noise: Slots) -> list[Array]:
-        edges = np.cumsum([0, len(self.form.initial), self.theta.count, noise.count]).tolist()
+        edges = np.cumsum([0, len(self.own), self.theta.count, noise.count]).tolist()
         return [vector[..., first:last] for first, last in zip(edges, [*edges[1:], None], strict=True)]
 
     @property
     def _positive(self) -> np.ndarray:
-        return np.array([name in self.form.positive for name, _ in self.form.initial], dtype=bool)
+        return np.array([name in self.form.positive for name in self.own], dtype=bool)
 
     def _natural(self, own: Array) -> Array:
         xp = namespace(own)
@@ -193,10 +199,14 @@ class Layout:
         return jnp.vstack([stacked[: self.form.order], jnp.eye(self.outputs)])
 
     def _assemble(self, own: Array, free: Array, noise: Array, x0: Array, P0: Array, variances: Array) -> System:
-        system = System(jnp.asarray(self.theta.fill(free)), noise, x0, None, None)
+        system, shifts = System(jnp.asarray(self.theta.fill(free)), noise, x0, None, None), self.inputs * self.drift
         if self.form.function:
-            given = System.of(self.form.function(dict(zip(dict(self.form.initial), own, strict=True))))
+            given = System.of(self.form.function(dict(zip(dict(self.form.initial), own[shifts:], strict=True))))
             system = system._replace(theta=system.theta + jnp.pad(given.theta, ((0, 0), (0, 1))), noise=given.noise)
+        if self.drift:
+            system = system._replace(
+                theta=system.theta.at[:, -1].add(-system.theta[:, -1 - shifts : -1] @ own[:shifts])
+            )
         return self.started(system._replace(P0=P0), variances)
 
     def started(self, system: System, variances: Array) -> System:

@@ -53,6 +53,17 @@ class Slots(NamedTuple):
         groups[np.arange(uses.max()) < uses[:, None]] = places[order]
         return xp.concatenate([flat, xp.zeros_like(flat[..., :1])], axis=-1)[..., groups].sum(-1)
 
+    def gram(self, left: Array, right: Array) -> Array:
+        """trace(E_i' left E_j right) for each pair of parameters, E_i being the matrix's slope in parameter i."""
+        rows, columns = np.nonzero(self.free)
+        order = np.argsort(self.index[rows, columns], kind="stable")
+        rows, columns = rows[order], columns[order]
+        pairs = left[rows][:, rows] * right[columns][:, columns]
+        if len(rows) == self.count:
+            return pairs
+        ties = np.equal.outer(np.arange(self.count), self.index[rows, columns]).astype(float)
+        return ties @ pairs @ ties.T
+
     def read(self, matrix: Array) -> Array:
         """The values nearest to `matrix`."""
         return self.total(matrix) / np.bincount(self.index[self.free], minlength=self.count)

@@ -4,8 +4,6 @@ It is the Gauss-Newton matrix of the steady-state prediction errors, so it is po
 holds under feedback, and costs nothing that grows with the record.
 """
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from jax import lax
 
@@ -15,23 +13,13 @@ from canonjax.kalman.system import System
 from canonjax.linalg import mm, persistence, powers, sandwich, stein, symmetric
 
 
-class Information(NamedTuple):
-    matrix: Array
-    # The part of it from lag 0, for theta alone. It stands for EM's complete-data information, but stays finite
-    # where the noise is singular.
-    complete: Array
-    sensitivity: Array  # the covariance of s: how visible a disturbance of each equation is
-
-
-def information(system: System, expected: Expectation, directions: System) -> Information:
+def information(system: System, expected: Expectation, directions: System) -> Array:
     """Along `directions`: changes of the system's arrays, stacked on a leading axis."""
     gain, signals, H = expected.steady, expected.signals, system.H
     (m, n), (records, lags, q), N = H.shape, signals.head.shape, signals.samples
     count = len(directions.theta)
-    A = _forgetting(gain.A, lags, N / records)
+    A, W = _settling(system, expected)
     A_powers = powers(A, lags)
-    pull = mm(H.T, gain.weight)
-    W = symmetric(stein(A.T, mm(pull, H)))
     square = symmetric(signals.sums[0])
 
     d_P, d_K, d_Sigma = _steady_tangents(system, expected, directions, A)
@@ -56,9 +44,23 @@ def information(system: System, expected: Expectation, directions: System) -> In
         first -= last @ mm(W, whole)
         matrix += _first_state_part(system, expected, directions, first, d_P, W - sandwich(whole.T, W))
 
-    complete = from_outputs + _inner(weighted_drive[..., :-m] @ square[:-m, :-m], own_drive)
+    return symmetric(matrix)
+
+
+def visibility(system: System, expected: Expectation) -> Array:
+    """The covariance of s: how plainly a disturbance of each equation shows in the outputs. It is always finite."""
+    gain, n = expected.steady, system.order
     through = jnp.vstack([jnp.eye(n), -gain.K.T])
-    return Information(symmetric(matrix), symmetric(complete), sandwich(through, W).at[n:, n:].add(gain.weight))
+    return sandwich(through, _settling(system, expected)[1]).at[n:, n:].add(gain.weight)
+
+
+def _settling(system: System, expected: Expectation) -> tuple[Array, Array]:
+    """A, shrunk just enough that its sums converge, and that the lags hold them if the record is longer; and its W."""
+    gain, (records, lags, _) = expected.steady, expected.signals.head.shape
+    left = persistence(_power(gain.A, lags))
+    allowed = jnp.where(lags < expected.signals.samples / records, 1e-9, 0.9)
+    A = gain.A * jnp.minimum(1.0, (allowed / (left + 1e-300)) ** (0.5 / lags))
+    return A, symmetric(stein(A.T, sandwich(system.H.T, gain.weight)))
 
 
 def _steady_tangents(system: System, expected: Expectation, directions: System, A: Array) -> tuple[Array, Array, Array]:
@@ -85,14 +87,6 @@ def _first_state_part(
         scaled = _left(posterior.W, directions.P0 - d_P)
         part += records / 2 * _inner(scaled, scaled.mT)
     return part
-
-
-def _forgetting(A: Array, lags: int, length: Array) -> Array:
-    """A, shrunk just enough that its sums converge, and that the lags hold them if the record is longer."""
-    left = persistence(_power(A, lags))
-    within_lags = jnp.where(lags < length, (1e-9 / (left + 1e-300)) ** (0.5 / lags), 1.0)
-    within_record = (0.9 / (left + 1e-300)) ** (0.5 / lags)
-    return A * jnp.minimum(1.0, jnp.minimum(within_lags, within_record))
 
 
 def _power(A: Array, exponent: Array) -> Array:

@@ -1,0 +1,125 @@
+import jax
+import numpy as np
+import pytest
+from reference import dense_posterior, draw, random_model
+
+import canonjax as cj
+from canonjax.compiling import small_jit
+from canonjax.estimate.objective import fault, first_guess
+from canonjax.estimate.problem import Problem, Route
+from canonjax.estimate.status import Status
+from canonjax.kalman.system import System
+
+expect = small_jit(
+    lambda route, system, records: route.expect(system, records, first_guess(system, np.nan * system.F)),
+    static_argnums=0,
+)
+
+
+def system_of(model, problem):
+    system = System.of(model)
+    level = np.r_[np.zeros(model.order), model.y_offset - problem.scaling.y_mean]
+    return system._replace(theta=np.c_[system.theta, level])
+
+
+def problem_of(ys, us=None, offset=False):
+    us = us or [y[:, :0] for y in ys]
+    return Problem(ys, us, offset, (0,) * us[0].shape[1])
+
+
+def by_first_trusted_route(system, problem):
+    route, cancels = problem.route(0), False
+    while (verdict := fault(found := expect(route, system, problem.data(route).records))) != Status.RUNNING:
+        cancels |= verdict == Status.CANCELS
+        route = problem.route(route.lags + (verdict != Status.CANCELS), cancels)
+    return route, found
+
+
+def by_scan(system, problem):
+    route = Route("scan", 32)
+    return expect(route, system, problem.data(route).records)
+
+
+def assert_same_e_step(found, reference):
+    """The score is a difference of sums, so it is judged against their size."""
+    np.testing.assert_allclose(found.loglik, reference.loglik, rtol=1e-9)
+    moment, N = np.asarray(reference.second_moment), reference.signals.samples
+    regressors = np.sqrt(np.diag(moment)) + 1e-300
+    np.testing.assert_allclose(
+        *(e.second_moment / regressors / regressors[:, None] for e in (found, reference)), atol=1e-9
+    )
+    size = N * np.abs(reference.steady.weight).max() * max(1, np.abs(reference.steady.K).max()) ** 2
+    size = max(size, np.abs(reference.score.noise).max())
+    np.testing.assert_allclose(found.score.noise / size, reference.score.noise / size, atol=1e-9)
+    np.testing.assert_allclose(*(e.score.theta / regressors / np.sqrt(size) for e in (found, reference)), atol=1e-9)
+
+
+def innovations(F, K):
+    K = np.reshape(K, (-1, 1))
+    return cj.Model(F, np.eye(1, len(F)), K @ K.T, 1.0, S=K)
+
+
+def observer(poles):
+    F = np.eye(len(poles), k=1)
+    F[:, 0] = -np.poly(poles)[1:].real
+    return F
+
+
+def hard_cases():
+    ar = observer(0.8 * np.exp(1j * np.pi * np.r_[1:7, -6:0] / 7.3))
+    return {
+        "slow filter": (cj.Model([[1.0, 0], [0, 0.5]], [[1.0, 1]], np.diag([1e-4, 1e-3]), 1.0), 40_000, "lags"),
+        "AR(12)": (innovations(ar, ar[:, 0]), 1000, "lags"),
+        "eightfold pole": (innovations(np.eye(8, k=1), -observer([0.5] * 8)[:, 0]), 5000, None),
+        "double integrator": (cj.Model([[1.0, 1], [0, 1]], [[1.0, 0]], np.eye(2), 1.0), 40_000, "filter"),
+        "20 samples": (cj.Model([[0.5, 1], [0, 0.3]], [[1.0, 0]], np.eye(2), 1.0), 20, "scan"),
+        "level of 1e6": (cj.Model([[0.5, 1], [0, 0.3]], [[1.0, 0]], np.eye(2), 1.0, y_offset=1e6), 40_000, "lags"),
+    }
+
+
+@pytest.mark.parametrize("name", hard_cases())
+def test_the_chosen_route_matches_the_scan(name):
+    model, N, kind = hard_cases()[name]
+    y = draw(model, N, np.random.default_rng(0))
+    problem = problem_of([y], offset=name == "level of 1e6")
+    system = system_of(model, problem)
+    route, found = by_first_trusted_route(system, problem)
+    assert kind in (route.kind, None)
+    assert_same_e_step(found, by_scan(system, problem))
+
+
+@pytest.fixture(scope="module", params=["diffuse", "given"])
+def experiments(request):
+    rng = np.random.default_rng(1)
+    first = {"P0_diffuse": 100 * np.eye(3)} if request.param == "diffuse" else {"P0": np.eye(3), "x0": [1, 2, 3]}
+    model = random_model(rng, 3, 2, 1, radius=0.5, correlated=True, **first)
+    us = [rng.standard_normal((N, 1)) for N in (100, 70)]
+    return model, [draw(model, len(u), rng, u) for u in us], us
+
+
+def test_lag_sums_of_several_records_match_the_scan_and_a_dense_gaussian(experiments):
+    model, ys, us = experiments
+    problem = problem_of(ys, us)
+    system = system_of(model, problem)
+    route, found = by_first_trusted_route(system, problem)
+    assert route == Route("lags", 64)
+    assert_same_e_step(found, by_scan(system, problem))
+    dense = sum(dense_posterior(model, y, u)[0] for y, u in zip(ys, us, strict=True))
+    np.testing.assert_allclose(found.loglik, dense, rtol=1e-11)
+
+
+@pytest.mark.parametrize("experiments", ["diffuse"], indirect=True)
+@pytest.mark.parametrize("gaps", [False, True])
+def test_the_score_is_the_gradient_of_loglik(experiments, gaps):
+    model, ys, us = experiments
+    ys = [np.where(gaps & (np.random.default_rng(2).random(y.shape) < 0.2), np.nan, y) for y in ys]
+    problem = problem_of(ys, us)
+    score = by_first_trusted_route(system_of(model, problem), problem)[1].score
+    slope = GRADIENT(model, ys, us)
+    pairs = [(score.F, slope.F), (score.H, slope.H), (score.B[:, :1], slope.B), (score.D[:, :1], slope.D)]
+    pairs += [(2 * score.noise[:3, :3], slope.Q + slope.Q.T), (2 * score.noise[3:, 3:], slope.R + slope.R.T)]
+    for found, expected in [*pairs, (2 * score.noise[:3, 3:], slope.S), (score.x0, slope.x0)]:
+        np.testing.assert_allclose(found, expected, rtol=1e-8, atol=1e-8)
+
+
+GRADIENT = small_jit(jax.grad(cj.loglik))
