@@ -13,19 +13,12 @@ from pathlib import Path
 
 import numpy as np
 import scipy.signal
+from records import RECORDS, held_out_score, read_record
 from sippy_unipi import system_identification
 
 import canonjax as cj
 
 SIPPY_METHODS = {"cca": "CVA", "n4sid": "N4SID", "moesp": "MOESP", "pbsid": "PARSIM-K"}
-RECORDS = {  # file: input columns, output columns (from 0), order
-    "dryer.dat": ([0], [1], 4),
-    "gas-furnace.csv": ([0], [1], 5),
-    "robot_arm.dat": ([0], [1], 6),
-    "CD_player_arm.dat": ([0, 1], [2, 3], 8),
-    "glassfurnace.dat": ([1, 2, 3], [4, 5, 6, 7, 8, 9], 8),
-    "powerplant.dat": ([1, 2, 3, 4, 5], [6, 7, 8], 5),
-}
 
 
 def simulated(N, n=4, m=2, r=2):
@@ -72,14 +65,10 @@ def speed(lengths, methods):
 def quality(folder, methods):
     """Fit on the first 70% of each record; score the one-step errors on the rest, in nats a row."""
     print(f"\n| Record | Order | {' | '.join(methods)} |\n" + "|---" * (2 + len(methods)) + "|")
-    for name, (inputs, outputs, order) in RECORDS.items():
-        lines = (folder / name).read_text().replace(",", " ").splitlines()
-        table = np.loadtxt([line for line in lines if line.strip()[:1] in set("+-.0123456789")])
-        y, u, split, scores = table[:, outputs], table[:, inputs], int(0.7 * len(table)), []
-        for method in methods:
-            model = cj.subspace(y[:split], order, u=u[:split], method=method)
-            errors = np.asarray(cj.kalman_filter(model, y, u).innovations)[split:]
-            scores.append(-np.linalg.slogdet(2 * np.pi * np.e * errors.T @ errors / len(errors))[1] / 2)
+    for name in RECORDS:
+        y, u, order, split = read_record(folder, name)
+        models = (cj.subspace(y[:split], order, u=u[:split], method=method) for method in methods)
+        scores = [held_out_score(model, y, u, split) for model in models]
         print(f"| {name} | {order} | {' | '.join(f'{score:.3f}' for score in scores)} |")
 
 

@@ -68,10 +68,7 @@ def _placed_windows(arx: Regressions, lags: int, max_delay: int) -> tuple[float,
 
 
 def feedback_within_sample(pieces: list[np.ndarray], outputs: int) -> float | None:
-    """How far y[k] lowers the BIC of a controller that explains u[k]. None in open loop, where past outputs do not.
-
-    A feedthrough would claim the same correlation for the plant, so it has to gain more than this to be believed.
-    """
+    """How far y[k] lowers the BIC of a regression for u[k]. None in open loop, where past outputs do not."""
     arx = Regressions(pieces, outputs, 0)
     depths = [depth for depth in (0, 1, 2, 3, 4, 6, 8, 12) if depth <= arx.lags]
 

@@ -19,6 +19,7 @@ from canonjax.records import Records, driving_inputs
 _MOST_VALUES = 12_000  # of y, where candidates are polished
 _MOST_UNPOLISHED_VALUES = 1_000_000
 _MOST_POLISHED_PARAMETERS = 600
+_HIGH_ORDER = 12  # stands in for an order that is not yet known
 _LONG_RECORD_PIECES = 4
 _QUICK_STARTS, _QUICK_STEPS = 3, 6
 _ENOUGH_AGREEING, _AGREEMENT = 3, 0.5  # starts, and nats
@@ -38,9 +39,8 @@ class Screen:
 
     def __init__(self, records: Records, offset: bool, order: int | None) -> None:
         self.m, self.r, self.dt = len(records.labels.outputs), len(records.labels.inputs), records.labels.dt
-        self.polishes = (order or 3) * (2 * self.m + self.r) + self.m * self.r <= _MOST_POLISHED_PARAMETERS / (
-            1 if order else 4
-        )
+        parameters = (order or _HIGH_ORDER) * (2 * self.m + self.r) + self.m * self.r
+        self.polishes = parameters <= _MOST_POLISHED_PARAMETERS
         budget = (_MOST_VALUES if self.polishes else _MOST_UNPOLISHED_VALUES) // self.m
         spans = _spread(records.lengths, max(budget, 40 * (self.m + self.r)))
         ys, us = ([signal[i][span] for i, span in spans] for signal in (records.y, records.u))
@@ -70,7 +70,7 @@ class Screen:
         return horizons(order, self.m, self.r, sum(lengths), int(np.median(lengths)), len(lengths))
 
     def estimate(self, structure: Structure, near: Predictor | None, to_beat: float | None = None) -> Predictor:
-        """Quickly; or, given a likelihood `to_beat`, from starts enough to trust. `near` is a similar one's estimate."""
+        """Quickly; or, given a likelihood `to_beat`, from several starts. `near` is a similar one's estimate."""
         pieces = self._prepared(structure.delay, self.skipped)
         if not self.polishes:
             self.found[structure] = self.found.get(structure) or self._unpolished(structure, pieces)

@@ -26,6 +26,7 @@ from canonjax.records import Records
 _HIGHEST_FREE_ORDER = 10
 _WELL_CONDITIONED = 1e5
 _FEW_PARAMETERS = 40  # for which more starts cost little
+_MOST_ITERATIONS = 200  # with more parameters: past this a run is only crawling along a ridge
 
 
 class Finalists:
@@ -76,10 +77,11 @@ class Finalists:
         )
         options: dict[str, Any] = {"u": self.records.u, "offset": self.wanted.offset, "delay": structure.delay}
         form, init = self._form_and_start(structure)
-        results = [fit(ys, form, init=init, progress=False, **options)]
         cheap = self.selection.parameters(structure) <= _FEW_PARAMETERS
-        if not self.shrinks and (cheap or not self.selection.is_exact or not results[0].converged):
-            results.append(fit(ys, form, progress=False, **options))
+        options |= {"progress": False, "max_iter": None if cheap else _MOST_ITERATIONS}
+        results = [fit(ys, form, init=init, **options)]
+        if not self.shrinks and (cheap or self.screen.is_rough or self.selection.restricts_noise):
+            results.append(fit(ys, form, **options))
         self._each_fit()
         return max(results, key=lambda one: one.loglik + 1e-2 * one.converged)
 

@@ -18,7 +18,7 @@ _SMALL_GAIN = 0.05  # nats
 
 
 class Predictor(NamedTuple):
-    """x[k+1] = A x[k] + gain [y[k], u[k]] and y[k] = H x[k] + direct [u[k], 1] + e[k]. Without D, direct is the level."""
+    """x[k+1] = A x[k] + gain [y[k], u[k]] and y[k] = H x[k] + direct [u[k], 1] + e[k]. Without D, u is left out."""
 
     A: np.ndarray
     H: np.ndarray
@@ -52,7 +52,7 @@ def polish(
     A: np.ndarray, H: np.ndarray, Sigma_e: np.ndarray, data: Stretches, feedthrough: bool, steps: int = _MOST_STEPS,
     to_beat: float = -np.inf,
 ) -> Predictor:  # fmt: skip
-    """The best predictor near a stable A and its H. The search gives up once it cannot reach the likelihood `to_beat`."""
+    """The best predictor near a stable A and its H. It gives up once it cannot reach the likelihood `to_beat`."""
     best = _LinearFit(A, H, Sigma_e, data, feedthrough)
     damping, propose = 100.0, None
     for _ in range(steps):
@@ -184,9 +184,9 @@ def _filtered(responses: np.ndarray, signals: np.ndarray) -> np.ndarray:
 def _orthonormal(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """An orthonormal basis of the rows, and the matrix that makes it from them: Cholesky QR, repeated if need be."""
     combination = np.eye(len(rows))
-    for _ in range(2):
+    for ridge in (0.0, 1e-8):  # the second keeps rows that are only rounding small
         gram = rows @ rows.T
-        inverse = np.linalg.inv(cholesky(gram + 1e-8 * (_ > 0) * np.eye(len(gram))))
+        inverse = np.linalg.inv(cholesky(gram + ridge * np.eye(len(gram))))
         rows, combination = inverse @ rows, inverse @ combination
         if (inverse**2 @ gram.diagonal()).max() < 1e7:
             break

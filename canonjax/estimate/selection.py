@@ -9,10 +9,12 @@ from canonjax.estimate.arx import feedback_within_sample, first_lags
 from canonjax.estimate.candidates import Screen, Structure
 from canonjax.forms.canonical import free
 from canonjax.forms.slots import Slots, covariance_entries
+from canonjax.records import as_records
 
 CRITERIA = ("bic", "aic", "aicc")
 
 _PATIENCE = 3  # orders in a row that fail to improve
+_MOST_CONTROLLER_STATES = 8
 _DOUBT = 2  # the factor by which a rough screen may misjudge a gain
 _DELAY_SLACK = 2  # how far past the regressions' guess a delay may move
 
@@ -37,7 +39,7 @@ class Selection:
     def __init__(self, screen: Screen, wanted: Wanted, each_candidate: Callable[[], object]) -> None:
         self.screen, self.wanted, self.samples, self._each_candidate = screen, wanted, screen.samples, each_candidate
         free_to_drop = screen.r and wanted.feedthrough is None
-        self.feedback = feedback_within_sample(screen.pieces, screen.m) if free_to_drop else None
+        self.feedback = _price_of_feedthrough(screen) if free_to_drop else None
         self.seed = self._seed()
         self.moves_delays = wanted.delay is None and any(self.seed.delay)
         slack = _DELAY_SLACK * self.moves_delays
@@ -80,17 +82,24 @@ class Selection:
         )
 
     def search(self) -> Structure:
-        structure, previous = self.seed, None
-        if not self.allows(structure):
+        if not self.allows(structure := self.seed):
             raise ValueError(
                 f"y has too few samples for order {structure.order} and {self.screen.m + self.screen.r} channels: "
                 f"{sum(self.screen.lengths)}, in records of about {int(np.median(self.screen.lengths))}. "
                 "Lower the order, use fewer channels, or call fit with a form of your own"
             )
+        self.scan_orders()
+        return self._descend()
+
+    def scan_orders(self) -> Structure:
+        structure, previous = self.seed, None
         while self.allows(structure) and (not previous or structure.order <= self.best.order + _PATIENCE):
             previous = self.screen.estimate(structure, previous)
             structure = structure._replace(order=structure.order + 1)
             self._each_candidate()
+        return self.best
+
+    def _descend(self) -> Structure:
         tried: set[Structure] = set()
         while untried := [
             one for one in (self.best, *self._neighbours(self.best)) if one not in tried and self.allows(one)
@@ -152,6 +161,24 @@ class Selection:
                 yield Structure(n + more, feedthrough, _moved(delay, step * (np.arange(len(delay)) == j)))
         if any(delay):
             yield from (Structure(n, direct, (0,) * len(delay)) for direct in (False, True))
+
+
+def _price_of_feedthrough(screen: Screen) -> float | None:
+    """Under feedback, what y[k] gains in BIC for a controller that explains u[k]. None in open loop.
+
+    A D would claim the same correlation for the plant, so it is believed only if it makes plant and controller
+    together simpler.
+    """
+    by_regression = feedback_within_sample(screen.pieces, screen.m)
+    if not by_regression:
+        return by_regression
+    swapped = as_records([z[:, screen.m : -1] for z in screen.pieces], [z[:, : screen.m] for z in screen.pieces])
+    scores = []
+    for direct in (False, True):
+        wanted = Wanted(None, direct, (0,) * screen.m, "innovations", "bic", _MOST_CONTROLLER_STATES, 0, True, False)
+        controller = Selection(Screen(swapped, True, None), wanted, lambda: None)
+        scores.append(controller.score(controller.scan_orders()) if controller.allows(controller.seed) else 0.0)
+    return max(by_regression, scores[0] - scores[1])
 
 
 def _moved(delay: tuple[int, ...], step: int | np.ndarray) -> tuple[int, ...]:

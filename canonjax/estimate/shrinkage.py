@@ -13,7 +13,7 @@ SPREAD = 0.1
 def prior_around(centre: Model, scaling: Scaling, noise: str, feedthrough: bool) -> dict[str, tuple[float, float]]:
     """For a free form. `centre` is an innovations form whose states have unit variance, as `subspace` gives.
 
-    Each entry may stray by about SPREAD, in standard deviations of the signal that it feeds over the one that it weighs.
+    Each entry may stray by about SPREAD, in standard deviations of the signal that it feeds over the one it weighs.
     """
     y, u = scaling.y_scale, scaling.u_scale
     F, B, H, D, S, R = (np.asarray(getattr(centre, name)) for name in "FBHDSR")
