@@ -11,7 +11,7 @@ import numpy as np
 import canonjax as cj
 from canonjax.study.comparison import slope
 
-SYSTEMS = ["1:10000,40000", "2:10000,40000,160000", "3:10000,40000,160000", "4:10000,40000,160000"]
+SYSTEMS = ["1:10000,40000", "2:10000,160000,640000", "3:10000,160000,640000", "4:10000,160000,640000"]
 PLANT = cj.Model([[0, 1], [-0.5, 1.1]], [1, 0], np.diag([0.3, 0.5]), 0.4, B=[1.0, 0.5])
 PLANT_FORM = cj.forms.type3((2,), noise="diagonal", feedthrough=False)
 SHORT = 30

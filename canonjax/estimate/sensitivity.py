@@ -86,7 +86,8 @@ def _without_first_state(sweep: Callable, shift: np.ndarray, d_shift: np.ndarray
 
     Each pass moves them, and their slopes, to where they fit best, until the subtraction no longer cancels digits.
     """
-    count, before = len(d_shift) - shift.shape[1], 0.0
+    count = len(d_shift) - shift.shape[1]
+    before = np.zeros(count)
     for done in range(_MOST_PASSES):
         matrix, first, r = sweep(shift, d_shift)
         whitening, now = _whitening(first[..., count:]), np.diagonal(matrix)[:count]
