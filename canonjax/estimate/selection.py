@@ -125,7 +125,9 @@ class Selection:
         if self.is_exact:
             return []
         others = [best._replace(order=best.order + step) for step in (-1, 1, 2)]
-        others = [one for one in (*others, best._replace(feedthrough=not best.feedthrough)) if self.allows(one)]
+        if not self.feedback:  # the price of D holds only for the screen's own data
+            others.append(best._replace(feedthrough=not best.feedthrough))
+        others = list(filter(self.allows, others))
         for one in set(others) - self.screen.found.keys():
             self.screen.estimate(one, self.screen.found[best])
         return [one for one in others if self._may_beat(one, best)]
