@@ -9,6 +9,7 @@ import time
 
 import jax
 import numpy as np
+from timing import row, table
 
 import canonjax as cj
 
@@ -26,9 +27,7 @@ def polish(fits, ys, form, **options):
 
 
 def thesis(runs, experiments):
-    print(
-        "| Experiment | NaN | Converged | Within 0.01 nat of the best | Most that a polish gains |\n|---|---|---|---|---|"
-    )
+    table("Experiment", "NaN", "Converged", "Within 0.01 nat of the best", "Most that a polish gains")
     for k in experiments:
         system = cj.thesis.experiment(k)
         ys = cj.simulate(system.model, 10_000, key=jax.random.key(100 + k), runs=runs).y
@@ -39,10 +38,7 @@ def thesis(runs, experiments):
         ]
         reached = fits.loglik > np.nanmax([polished, *others], axis=0) - 0.01
         gain = np.max((polished - fits.loglik)[fits.converged])
-        print(
-            f"| {k} | {np.isnan(fits.loglik).sum()} | {fits.converged.mean():.1%} | {reached.mean():.1%} | {gain:.1g} |",
-            flush=True,
-        )
+        row(k, np.isnan(fits.loglik).sum(), f"{fits.converged.mean():.1%}", f"{reached.mean():.1%}", f"{gain:.1g}")
 
 
 def random_system(rng, n, m, r):
@@ -83,10 +79,7 @@ def random_cases(seed, shape, cases, lengths):
 
 
 def random(cases, seed, shapes, lengths, verbose):
-    print(
-        "| States, outputs, inputs, noise | Cases | Reach the fit from the truth | Converged | Converged, yet a polish gains 0.01 |"
-    )
-    print("|---|---|---|---|---|")
+    table("States, outputs, inputs, noise", "Cases", "Reach the fit from the truth", "Converged", "Falsely so")
     for shape in shapes:
         counts = np.zeros(3, int)
         for model, form, y, u, label in random_cases(seed, shape, cases, lengths):
@@ -101,12 +94,9 @@ def random(cases, seed, shapes, lengths, verbose):
             ]
             counts += outcome
             if verbose:
-                print(
-                    f"{shape} {label}: {fit.loglik - truth.loglik:+.3f} nat, {fit.iterations} iterations, {seconds:.1f} s, "
-                    f"{fit.status[:24]} ({fit.remaining:.1g}), polish {again.loglik - fit.loglik:.1g}, "
-                    f"truth {truth.iterations} {truth.converged}, off {fit.loglik - cj.loglik(fit.model, y, u):.0e}", flush=True,
-                )  # fmt: skip
-        print(f"| {', '.join(map(str, SHAPES[shape]))} | {cases} | {' | '.join(map(str, counts))} |", flush=True)
+                gaps = f"truth {truth.loglik - fit.loglik:+.3f}, polish {again.loglik - fit.loglik:+.3f}"
+                print(f"{label}: {gaps}, {fit.iterations} iterations, {seconds:.1f} s, {fit.status[:30]}", flush=True)
+        row(", ".join(map(str, SHAPES[shape])), cases, *counts)
 
 
 if __name__ == "__main__":

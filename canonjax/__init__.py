@@ -1,34 +1,70 @@
 """Maximum-likelihood identification of linear state-space models in canonical form."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from canonjax import forms
 from canonjax.model import Model
 from canonjax.precision import enable_float64
 
+if TYPE_CHECKING:
+    from canonjax import forms, plots, static, systems
+    from canonjax.estimate.cross_check import cross_check
+    from canonjax.estimate.em_step import em_step
+    from canonjax.estimate.fit import fit, fit_batch
+    from canonjax.estimate.identify import identify
+    from canonjax.estimate.result import Fit
+    from canonjax.estimate.subspace import subspace
+    from canonjax.forms.basis import to_form
+    from canonjax.io.exchange import from_control, from_scipy, save_mat, to_control, to_scipy
+    from canonjax.io.saving import load, save
+    from canonjax.io.tables import read_table, select_signals, write_table
+    from canonjax.kalman.forecast import forecast
+    from canonjax.kalman.inference import kalman_filter, loglik, rts_smoother, steady_state
+    from canonjax.kalman.simulate import simulate
+    from canonjax.study import thesis
+    from canonjax.study.bootstrap import bootstrap
+    from canonjax.study.cramer_rao import cramer_rao
+    from canonjax.study.monte_carlo import monte_carlo
+    from canonjax.study.validate import validate
+
 enable_float64()
 
-_HOMES = {
-    "simulate": "kalman.simulate", "loglik": "kalman.inference", "kalman_filter": "kalman.inference",
-    "rts_smoother": "kalman.inference", "steady_state": "kalman.inference", "forecast": "kalman.forecast",
-    "to_form": "forms.basis", "subspace": "estimate.subspace", "fit": "estimate.fit", "fit_batch": "estimate.fit",
-    "Fit": "estimate.result", "em_step": "estimate.em_step", "cross_check": "estimate.cross_check",
-    "identify": "estimate.identify", "validate": "study.validate", "cramer_rao": "study.cramer_rao",
-    "monte_carlo": "study.monte_carlo", "bootstrap": "study.bootstrap", "save": "io.saving", "load": "io.saving",
-    "to_control": "io.exchange", "from_control": "io.exchange", "to_scipy": "io.exchange",
-    "from_scipy": "io.exchange", "save_mat": "io.exchange", "read_table": "io.tables",
-    "select_signals": "io.tables", "write_table": "io.tables",
-}  # fmt: skip
-_MODULES = {"static": "static", "thesis": "study.thesis", "systems": "systems", "plots": "plots"}
+# Everything is imported when it is first used, which keeps `import canonjax` quick.
+_MODULES = {"forms": "forms", "plots": "plots", "static": "static", "systems": "systems", "thesis": "study.thesis"}
+_NAMES = {
+    "estimate.cross_check": ["cross_check"],
+    "estimate.em_step": ["em_step"],
+    "estimate.fit": ["fit", "fit_batch"],
+    "estimate.identify": ["identify"],
+    "estimate.result": ["Fit"],
+    "estimate.subspace": ["subspace"],
+    "forms.basis": ["to_form"],
+    "io.exchange": ["from_control", "from_scipy", "save_mat", "to_control", "to_scipy"],
+    "io.saving": ["load", "save"],
+    "io.tables": ["read_table", "select_signals", "write_table"],
+    "kalman.forecast": ["forecast"],
+    "kalman.inference": ["kalman_filter", "loglik", "rts_smoother", "steady_state"],
+    "kalman.simulate": ["simulate"],
+    "study.bootstrap": ["bootstrap"],
+    "study.cramer_rao": ["cramer_rao"],
+    "study.monte_carlo": ["monte_carlo"],
+    "study.validate": ["validate"],
+}
+_HOMES = {name: home for home, names in _NAMES.items() for name in names}
+__all__ = [
+    "Fit", "Model", "bootstrap", "cramer_rao", "cross_check", "em_step", "fit", "fit_batch", "forecast", "forms",
+    "from_control", "from_scipy", "identify", "kalman_filter", "load", "loglik", "monte_carlo", "plots", "read_table",
+    "rts_smoother", "save", "save_mat", "select_signals", "simulate", "static", "steady_state", "subspace", "systems",
+    "thesis", "to_control", "to_form", "to_scipy", "validate", "write_table",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return importlib.import_module(f"canonjax.{_MODULES[name]}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"canonjax.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'canonjax' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'canonjax' has no attribute {name!r}")
+    module = importlib.import_module(f"canonjax.{(_MODULES | _HOMES)[name]}")
+    return globals().setdefault(name, module if name in _MODULES else getattr(module, name))
 
 
-__all__ = ["Model", "forms"]
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -22,6 +22,16 @@ def small_jit(function: Callable, **options: Any) -> Callable:
     return jax.jit(function, compiler_options=_accepted_options(jax.default_backend()), **options)
 
 
+def compiled(**options: Any) -> Callable[[Callable], Callable]:
+    """`small_jit` as a decorator, which leaves JAX's back end alone until the first call."""
+
+    def decorate(function: Callable) -> Callable:
+        jitted = functools.cache(lambda: small_jit(function, **options))
+        return functools.wraps(function)(lambda *arguments: jitted()(*arguments))
+
+    return decorate
+
+
 @functools.cache
 def _accepted_options(backend: str) -> dict[str, Any] | None:
     """XLA's options come and go between its releases."""

@@ -90,7 +90,7 @@ class Model:
 
     def replace(self, **changes: Any) -> Self:
         """A checked copy with some arguments changed."""
-        arguments = self.arrays() | {"dt": self.dt, "delay": self._delay}
+        arguments: dict[str, Any] = self.arrays() | {"dt": self.dt, "delay": self._delay}
         if not self.n_inputs:
             arguments |= dict.fromkeys(("B", "D", "u_offset", "delay"))
         return type(self)(**(arguments | changes))
@@ -120,7 +120,8 @@ def require_one_model(model: Any, name: str = "model") -> None:
     """Refuse anything but a single, unbatched Model."""
     require_float64()
     if not isinstance(model, Model):
-        raise ValueError(f"{name} must be a canonjax.Model, found {type(model).__name__}")
+        hint = ": pass its .model" if hasattr(model, "model") else ""
+        raise ValueError(f"{name} must be a canonjax.Model, found {type(model).__name__}{hint}")
     if model.F.ndim != 2:
         raise ValueError(f"{name} is a batch of shape {model.F.shape[:-2]}, expected one model: use jax.vmap")
 

@@ -29,7 +29,8 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
     """The results in order. Inside another parallel_map it runs in place, as the cores are taken."""
     if len(items) < 2 or hasattr(_worker, "cancelled"):
         return [_unless_cancelled(function, item) for item in items]
-    devices = [jax.config.jax_default_device] if jax.config.jax_default_device else jax.local_devices()
+    chosen = jax.default_device.value
+    devices = [chosen] if chosen else jax.local_devices()
     cancelled, turns = threading.Event(), itertools.cycle(devices)
 
     def enlist() -> None:

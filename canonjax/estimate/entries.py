@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from canonjax.arrays import Array, namespace
-from canonjax.estimate.lazy import compiled
+from canonjax.compiling import compiled
 from canonjax.forms.layout import Layout
 from canonjax.kalman.riccati import steady_gain
 from canonjax.kalman.system import System, innovation_covariance

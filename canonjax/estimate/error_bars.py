@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from canonjax.arrays import Array
+from canonjax.compiling import compiled
 from canonjax.estimate.entries import Linearised, entry_shapes, linearise
-from canonjax.estimate.lazy import compiled
 from canonjax.estimate.problem import Problem, Route
 from canonjax.estimate.sensitivity import free_of_the_start, record_information
 from canonjax.estimate.uncertainty import RANK_TOLERANCE, ErrorBars, error_bars_from, scaled_spectrum, with_prior
@@ -56,7 +56,7 @@ def error_bars_of(fit: "Fit") -> ErrorBars:
 
     with (
         single_threaded_blas(),
-        progress_bar("error bars", len(runs), " runs", None if len(runs) > 1 else False) as bar,
+        progress_bar("error bars", len(runs), " runs", len(runs) > 1 and fit.source.progress) as bar,
     ):
         rows = [one(0), *parallel_map(one, range(1, len(runs)))]  # the first compiles for all
     return jax.tree.map(lambda *leaves: np.array(leaves), *rows) if fit.is_batch else rows[0]

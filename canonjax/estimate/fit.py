@@ -104,7 +104,8 @@ def fit_batch(
         blocks = shared_map(solve_block, _blocks(records, width), parallel_map)
     rows = stack_rows([row for block, _ in blocks for row in block])
     reasons = {i: reason for _, own in blocks for i, reason in own.items()}
-    return _as_fit(rows, np.arange(len(records)), job, method, records, reasons, independent=True)
+    fits = _as_fit(rows, np.arange(len(records)), job, method, records, reasons, independent=True)
+    return fits.with_source(progress=progress)
 
 
 class _Job(NamedTuple):
@@ -217,7 +218,7 @@ def _chunk_width(layout: Layout) -> int:
 
 
 def _blocks(records: Records, width: int) -> list[range]:
-    """Enough runs to keep the chunks full, yet few enough for the cores to share the work and for memory to be small."""
+    """Enough runs to keep the chunks full, yet few enough that the cores share the work and memory stays small."""
     values = max(records.lengths) * (len(records.labels.outputs) + len(records.labels.inputs) + 1)
     size = max(1, min(_BLOCK_VALUES // values, max(16 * width, 16)), width * (jax.default_backend() != "cpu"))
     count = -(-len(records) // size)

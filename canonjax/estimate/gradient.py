@@ -52,7 +52,7 @@ class Memory(NamedTuple):
 
 @dataclass(frozen=True)
 class Gradient(Method):
-    """The default L-BFGS starts afresh each round, in new coordinates. A user's optimizer keeps its state and its own."""
+    """The default L-BFGS starts afresh each round, in new coordinates. A user's optimizer keeps its state."""
 
     optimizer: Any = None
     by_e_step: bool = False  # take the E-step's score instead: what method="em" does for a large model

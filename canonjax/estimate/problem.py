@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canonjax.arrays import Array
-from canonjax.estimate.prepare import standardise
+from canonjax.estimate.prepare import scaling_of, standardise
 from canonjax.kalman.expectation import Expectation, Padded, expect_from_filter, expect_from_lags, expect_from_scan
 from canonjax.kalman.lags import LagSums, compress
 from canonjax.kalman.system import System
@@ -33,7 +33,7 @@ class Route(NamedTuple):
 class Data(NamedTuple):
     """What a compiled step needs. The records are centred, but keep their units, as a form's fixed entries do."""
 
-    records: LagSums | Padded
+    records: Any  # LagSums or Padded, by the route
     variances: Array
     y_mean: Array
 
@@ -50,7 +50,9 @@ class Problem:
         self.units = np.concatenate([self.scaling.y_scale, self.scaling.u_scale, [1.0]])
         missing = sum(int(np.isnan(y).sum()) for y in ys)
         self.has_gaps, self.observations = missing > 0, sum(y.size for y in ys) - missing
-        self.variances = self.scaling.y_scale**2 if offset else np.nanvar(np.concatenate(ys), axis=0)
+        self.variances = self.scaling.y_scale**2 if offset else scaling_of(ys, us, True).y_scale ** 2
+        self.is_long = sum(self.lengths) > _QUICK_SCAN
+        self.first_route = self.route(0)
         self._data: dict[Any, Data] = {}
 
     @cached_property
@@ -67,13 +69,18 @@ class Problem:
 
     def route(self, lags: float, cancels: bool = False) -> Route:
         """The cheapest route for a filter that forgets within `lags`. `cancels`: the data's lag sums lose digits."""
-        samples, mean_length = sum(self.lengths), np.mean(self.lengths)
+        mean_length = sum(self.lengths) / len(self.lengths)
         for rung in LADDER:
-            worthwhile = (rung == LADDER[0] and not cancels) or (samples > _QUICK_SCAN and 8 * rung <= mean_length)
+            worthwhile = (rung == LADDER[0] and not cancels) or (self.is_long and 8 * rung <= mean_length)
             if lags <= rung <= min(self.lengths) and worthwhile and not self.has_gaps:
                 return Route("filter" if cancels else "lags", rung)
         length = padded_length(max(self.lengths))
         return Route("scan", length if length <= 2048 else LADDER[1] if lags <= LADDER[1] else min(length, LADDER[-1]))
+
+    def expect_filter(self, A: np.ndarray, Sigma_e: np.ndarray) -> None:
+        """Begin runs on the route that this predictor of the standardised data needs, and compile no other."""
+        cancels = 2e-16 * sum(self.lengths) > 1e-6 * np.diagonal(Sigma_e).min()
+        self.first_route = self.route(lags_needed(A), cancels)
 
     def data(self, route: Route) -> Data:
         key = route.lags if route.kind == "lags" else "padded"
@@ -92,6 +99,12 @@ class Problem:
         for i, (y, record) in enumerate(zip(self.ys, self.standardised, strict=True)):
             z[i, : len(y)], seen[i, : len(y)] = record * self.units, ~np.isnan(y)
         return Padded(z, np.array(self.lengths), seen if self.has_gaps else None)
+
+
+def lags_needed(A: np.ndarray) -> float:
+    """By the spectral radius alone, which is a guess: the E-step checks it."""
+    radius = np.abs(np.linalg.eigvals(A)).max() if np.isfinite(A).all() else 0.0
+    return np.inf if radius >= 1 else np.log(1e-12) / np.log(max(radius, 0.1))
 
 
 def padded_length(length: int) -> int:

@@ -37,6 +37,7 @@ class Source:
     independent: bool  # whether each record was a problem of its own
     reasons: dict[int, str] = field(default_factory=dict)  # by run: what was wrong with its data
     candidates: Any = None  # what `identify` compared
+    progress: bool | None = None  # whether work that is done later shows a bar
     error_bars: tuple[np.ndarray, ErrorBars] | None = None  # set by `Fit.with_error_bars`: sorted runs, and theirs
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from canonjax.compiling import small_jit
 from canonjax.estimate.method import Limits, Method, Point, State, Trace
-from canonjax.estimate.problem import LADDER, Problem, Route
+from canonjax.estimate.problem import LADDER, Problem, Route, lags_needed
 from canonjax.estimate.status import Status
 from canonjax.parallel import parallel_map
 
@@ -29,8 +29,13 @@ class Run:
     def __init__(self, method: Method, problem: Problem, x: np.ndarray, keep_path: bool = False) -> None:
         self.method, self.problem, self.keep_path = method, problem, keep_path
         self.state: State = method.begin(x)
-        self.route = problem.route(0)
-        self.cancels, self.returns, self.reflections, self.began = False, 0, 0, time.perf_counter()
+        self.route = problem.first_route
+        self.cancels, self.returns, self.reflections, self.began = (
+            self.route.kind == "filter",
+            0,
+            0,
+            time.perf_counter(),
+        )
         # By iteration: the log-likelihood, the seconds since the start, and the parameters.
         self.history: dict[int, tuple[float, float, np.ndarray | None]] = {}
 
@@ -57,19 +62,14 @@ class Run:
             self.cancels = True
             self._move(self.problem.route(self.route.lags, True))
         elif state.status == Status.FORGETS_SLOWLY:
-            self._move(self.problem.route(max(self.route.lags + 1, self._lags_needed()), self.cancels))
+            self._move(self.problem.route(max(self.route.lags + 1, lags_needed(state.point.A)), self.cancels))
         elif state.status == Status.RUNNING and self.route.lags > LADDER[0] and self.returns < _MOST_RETURNS:
-            route = self.problem.route(1.5 * self._lags_needed(), self.cancels)
+            route = self.problem.route(1.5 * lags_needed(state.point.A), self.cancels)
             if (self.route.kind == "scan" != route.kind) or (
                 self.route.kind == "scan" and route.lags > self.route.lags
             ):
                 self.returns += 1
                 self._move(route)
-
-    def _lags_needed(self) -> float:
-        A = self.state.point.A
-        radius = np.abs(np.linalg.eigvals(A)).max() if np.isfinite(A).all() else 0.0
-        return np.inf if radius >= 1 else np.log(1e-12) / np.log(max(radius, 0.1))
 
     def _move(self, route: Route) -> None:
         self.route, self.state = route, self.method.resume(self.state)
@@ -119,7 +119,8 @@ def _advance_chunk(runs: list[Run], width: int, limits: Limits) -> None:
         stacked[0].status[len(runs) :] = Status.LIMIT
         leaves, structure = jax.tree.flatten(kernel(*stacked, limits))
         results = [
-            structure.unflatten(row) for row in zip(*(np.asarray(leaf)[: len(runs)] for leaf in leaves), strict=True)
+            jax.tree.unflatten(structure, row)
+            for row in zip(*(np.asarray(leaf)[: len(runs)] for leaf in leaves), strict=True)
         ]
     for run, (state, trace) in zip(runs, results, strict=True):
         run.take(state, trace, (began, time.perf_counter()))

@@ -35,6 +35,7 @@ from canonjax.linalg import one_by_one
 
 _FIRST_DAMPING = 1e-2
 _MOST_DETOURS = 3
+_NO_DETOURS = _MOST_DETOURS + 1  # until a step has succeeded, the fault lies with the damping
 _PATIENCE = 15  # steps without a gain of `tol` before a run has stalled
 
 
@@ -70,7 +71,7 @@ class Scoring(Method):
     def fresh_memory(self, x: np.ndarray) -> Memory:
         vector, square, zero, never = np.zeros(len(x)), np.zeros((len(x), len(x))), np.float64(0), np.int64(0)
         local = Local(vector, Curvature(square, square, vector, zero), square, np.False_, np.float64(_FIRST_DAMPING))
-        return Memory(local, vector, zero, never, np.float64(-np.inf), never, never)
+        return Memory(local, vector, zero, np.int64(_NO_DETOURS), np.float64(-np.inf), never, never)
 
     def advance(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
         return self.iterate(lambda state: self._step(route, state, data, limits), state)
@@ -100,8 +101,10 @@ class Scoring(Method):
         local = choose(detour, afield, _learn(memory, gained, gradient, model))
         taken, remaining = _propose(local, limits.tol)
         risen = point.objective > memory.milestone + limits.tol
+        unproven = (memory.detours == _NO_DETOURS) & ~(jnp.isfinite(gained) & (gained >= 0))
         moved_on = Memory(
-            local._replace(damping=taken.damping), taken.step, taken.promised, jnp.zeros((), int),
+            local._replace(damping=taken.damping), taken.step, taken.promised,
+            detours=jnp.where(unproven, _NO_DETOURS, 0),
             milestone=jnp.where(risen, point.objective, memory.milestone),
             idle=jnp.where(risen, 0, memory.idle + 1),
             close=jnp.where(remaining < limits.tol, memory.close + 1, 0),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from canonjax.estimate.method import Limits, Method
-from canonjax.estimate.problem import Problem
+from canonjax.estimate.problem import LADDER, Problem
 from canonjax.estimate.runs import Run, advance
 from canonjax.estimate.status import Status
 
@@ -28,14 +28,14 @@ def search(
                 runs[i].append(Run(method, problems[i], x, keep_path))
         while active := [run for i in unsettled for run in runs[i] if run.under_way]:
             advance(active, limits, width)
-            unsettled = [i for i in unsettled if _drop_hopeless(runs[i])]
+            unsettled = [i for i in unsettled if _drop_needless(runs[i])]
             each_round()
     return [_best(own) for own in runs]
 
 
 def _best(runs: list[Run]) -> Run:
     """The highest; or the first that converged, if it is as good as that."""
-    highest = max(runs, key=lambda run: run.objective)
+    highest = max(runs, key=lambda run: (run.state.status != Status.DROPPED, run.objective))
     close = (run for run in runs if run.state.status == Status.CONVERGED and run.objective > highest.objective - 1e-3)
     return next(close, highest)
 
@@ -49,17 +49,33 @@ def _settled(runs: list[Run], method: Method) -> bool:
     return best.state.status == Status.CONVERGED and agreeing >= method.agreeing
 
 
-def _drop_hopeless(runs: list[Run]) -> bool:
-    """Stop the runs that at their recent pace would not catch up with the leader. Whether any is still under way."""
+def _stop(run: Run) -> None:
+    if run.under_way:
+        run.state = run.state._replace(status=np.int64(Status.DROPPED))
+
+
+def _drop_needless(runs: list[Run]) -> bool:
+    """Stop the runs that will add nothing. Whether any is still under way."""
     leader = max(run.objective for run in runs)
-    for run in runs:
-        done = int(run.state.iterations)
-        if (
-            run.under_way
-            and run.objective > -np.inf
-            and (earlier := run.history.get(done - 2 * run.method.round_length))
-        ):
-            pace = run.state.point.loglik - earlier[0]
-            if run.objective + 10 * pace + 10 * _AGREEMENT < leader:
-                run.state = run.state._replace(status=np.int64(Status.STALLED))
+    # Of the runs that are closing in on the leader's maximum, one is enough to finish.
+    closing = [run for run in runs if run.objective > leader - _AGREEMENT and run.state.remaining < 2 * _AGREEMENT]
+    closing.sort(key=lambda run: (run.state.status == Status.DROPPED, -run.objective))
+    for run in closing[1:] + [run for run in runs if run.under_way and _is_hopeless(run, leader)]:
+        _stop(run)
     return any(run.under_way for run in runs)
+
+
+def _is_hopeless(run: Run, leader: float) -> bool:
+    """Whether at its recent pace the run would not catch up. Or it trails, and chases a narrow peak at great cost."""
+    latest = run.history[max(run.history)][0] if run.history else -np.inf
+    if (
+        not run.problem.has_gaps
+        and run.problem.is_weakly_predictable
+        and run.route.lags > LADDER[1]
+        and run.problem.is_long
+    ):
+        return latest < leader - _AGREEMENT and not run.method.layout.form.prior
+    earlier = run.history.get(int(run.state.iterations) - 2 * run.method.round_length)
+    if earlier is None or run.objective == -np.inf:
+        return False
+    return run.objective + 10 * (latest - earlier[0] + _AGREEMENT) < leader

@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
+from canonjax.compiling import compiled
 from canonjax.estimate.entries import Linearised
-from canonjax.estimate.lazy import compiled
 from canonjax.kalman.system import Gain, System, innovation_covariance, predict
 
 _BLOCK = 256  # samples

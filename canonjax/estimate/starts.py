@@ -30,32 +30,29 @@ class Recipe(NamedTuple):
     process: float = 0.5  # the share of the innovations put down to process noise, where S = 0
 
 
-_STAGES = (
+Stages = Sequence[Sequence[Recipe]]
+_STAGES: Stages = (
     (Recipe(), Recipe("pbsid", 1, True)),
     (Recipe("cca", 1, True, process=0.2), Recipe("cca", 2, True)),
     (Recipe("pbsid", 0, True, process=0.8), Recipe("cca", 3, True), Recipe("pbsid", 3), Recipe("plain")),
 )
 # Where the past says little of the outputs, long horizons mostly fit chance, and lead to narrow, spurious peaks.
-_WEAK_STAGES = (
+_WEAK_STAGES: Stages = (
     (Recipe(horizon=2), Recipe("plain")),
     (Recipe(), Recipe("plain", 2)),
     (Recipe("pbsid", 2, process=0.8), Recipe("cca", 1, process=0.2), Recipe("plain", 4), Recipe("cca", 3)),
 )
-_GREY_STAGES = (
-    (Recipe(), Recipe("plain"), Recipe("plain", 1), Recipe(horizon=1, shrink=0.9, process=0.2)),
-    tuple(Recipe("plain", variant) for variant in range(2, 8)),
-)
-
-
-_PHYSICAL_STAGES = [[Recipe("plain", variant) for variant in variants] for variants in (range(2), range(2, 8))]
+_PLAIN = [Recipe("plain", variant) for variant in range(8)]
+_OWN_STAGES: dict[str, Stages] = {
+    "custom": ((Recipe(), *_PLAIN[:2], Recipe(horizon=1, shrink=0.9, process=0.2)), _PLAIN[2:]),
+    "physical": (_PLAIN[:2], _PLAIN[2:]),
+}
 
 
 def stages_for(method: Method, problems: Sequence[Problem]) -> list[list[Starter]]:
     """The starts to try, in stages. A method that cannot compare them takes the first that works."""
     form = method.layout.form
-    usual = weak = _GREY_STAGES if form.kind == "custom" else _PHYSICAL_STAGES
-    if form.kind not in ("custom", "physical"):
-        usual, weak = _STAGES, _WEAK_STAGES
+    usual, weak = (_OWN_STAGES.get(form.kind, stages) for stages in (_STAGES, _WEAK_STAGES))
     stages = [list(zip(*pair, strict=True)) for pair in zip(usual, weak, strict=True)]
     if not method.agreeing:
         stages = [[recipe] for stage in stages for recipe in stage]
@@ -97,7 +94,7 @@ def _group_starts(
     units = np.array([problem.units for problem in problems])
     if pair is None or recipe.method == "plain":
         errors = np.array([np.eye(m)] * count)
-        if strong := [i for i, problem in enumerate(problems) if pair and not problem.is_weakly_predictable]:
+        if pair and (strong := [i for i, problem in enumerate(problems) if not problem.is_weakly_predictable]):
             errors[strong] = _realization(layout, [problems[i] for i in strong], Recipe(), pair)[0].Sigma_e
         Sigma_e = units[:, :m, None] * errors * units[:, None, :m]
         theta, state_cov = map(np.array, zip(*(plain_theta(layout, own, recipe.horizon) for own in units), strict=True))
@@ -133,6 +130,9 @@ def _realization(
     summary = LagSums(*map(np.array, zip(*(problem.summary for problem in problems), strict=True)))
     mean, gram = window_moments(window_sums(summary, sum(pair)))
     found = realize(gram, m, r, n, *pair, recipe.method, feedthrough)
+    for i, problem in enumerate(problems if recipe == Recipe() else ()):
+        if not problem.is_weakly_predictable:
+            problem.expect_filter(found.F[i] - found.K[i] @ found.H[i], found.Sigma_e[i])
     level = output_offset(found, mean) if r and layout.offset else np.zeros((len(problems), m))
     for i, problem in enumerate(problems if recipe.refit and r else ()):
         one = Realization(*(part[i] for part in found))

@@ -10,6 +10,7 @@ class Status(IntEnum):
     BAD_START = 3
     BAD_DATA = 4
     DIVERGED = 5
+    DROPPED = 6  # in favour of another start, so never a result
     # States of a run that is still under way.
     RUNNING = 10
     TO_ASSESS = 11

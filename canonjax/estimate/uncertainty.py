@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from canonjax.arrays import Array, as_float
+from canonjax.compiling import compiled
 from canonjax.estimate.entries import Entries, Linearised, system_arrays
-from canonjax.estimate.lazy import compiled
 from canonjax.forms.layout import Layout
 from canonjax.forms.slots import Slots
 from canonjax.kalman.results import Interval

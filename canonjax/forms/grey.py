@@ -30,7 +30,7 @@ def custom(
     """
     given = {"F": F, "H": H, "B": B, "D": D, "Q": Q, "R": R}
     patterns = {name: _as_pattern(name, value) for name, value in given.items() if value is not None}
-    shapes = {name: np.shape(value) for name, value in patterns.items() if not isinstance(value, str)}
+    shapes = {name: (len(value), len(value[0])) for name, value in patterns.items() if not isinstance(value, str)}
     orders = [shapes[name][axis] for name, axis in (("F", 0), ("H", 1), ("B", 0), ("Q", 0)) if name in shapes]
     if not orders:
         raise ValueError("custom needs a pattern for F, H, B or Q, which gives the order; or use forms.free(order)")

@@ -1,6 +1,6 @@
 """Where a form's free parameters sit in its matrices."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,7 +9,8 @@ from canonjax.forms.form import Form
 from canonjax.model import check_covariance
 
 
-class Slots(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Slots:
     """A matrix that is linear in some parameters: each entry is fixed, or is one of them."""
 
     fixed: np.ndarray
@@ -25,7 +26,7 @@ class Slots(NamedTuple):
         return cls(np.where(index < 0, entries, 0.0).astype(float), index, names)
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def count(self) -> int:
         return len(self.names)
 
     @property
@@ -105,7 +106,6 @@ def _covariance(name: str, pattern: object, size: int) -> np.ndarray:
     slots = Slots.of(entries)
     if (slots.index != slots.index.T).any():
         raise ValueError(f"the pattern of {name} is not symmetric")
-    check_covariance(f"the fixed part of {name}", slots.fixed)
     free, in_block = slots.free, slots.free.sum(1) > 1
     blocks = ((free.astype(int) @ free > 0) == free).all() and not slots.fixed[free.any(1)].any()
     uses = np.bincount(slots.index[np.tril(free)], minlength=slots.count)
@@ -114,4 +114,5 @@ def _covariance(name: str, pattern: object, size: int) -> np.ndarray:
             f"the pattern of {name} must consist of blocks that are wholly fixed or wholly free, and only single "
             "variances may be tied. For any other structure use forms.physical"
         )
+    check_covariance(f"the fixed part of {name}", slots.fixed)
     return entries

@@ -122,7 +122,8 @@ def _filter_lag_sums(system: System, predictor: _Predictor, data: LagSums) -> La
     head, tail = data.head.swapaxes(0, 1), data.tail.swapaxes(0, 1)
 
     def signals_of(x: Array, z: Array) -> Array:
-        return jnp.concatenate([x, z[..., m:], mm(z, predictor.output.T) - mm(x, system.H.T)], axis=-1)
+        regressors = jnp.concatenate([x, z[..., m:]], axis=-1)
+        return jnp.concatenate([regressors, z[..., :m] - mm(regressors, system.theta[n:].T)], axis=-1)
 
     # Down the lags: the sums of z[k+d] x[k]', and in further rows each record's last states.
     pushes = jnp.concatenate([mm(data.sums[1:], drive.T) + mm(head.mT, x0), mm(tail, drive.T)], axis=1)

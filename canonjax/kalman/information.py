@@ -100,7 +100,10 @@ def _power(A: Array, exponent: Array) -> Array:
 def _stein_many(A: Array, stack: Array) -> Array:
     def double(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, power, total = state
-        return count + 1, mm(power, power), total + (total @ power.T).mT @ power.T
+        if len(A) > 8:
+            return count + 1, mm(power, power), total + (total @ power.T).mT @ power.T
+        flat = total.reshape(len(total), -1)  # one product is quicker than two thin ones
+        return count + 1, mm(power, power), (flat + flat @ jnp.kron(power.T, power.T)).reshape(total.shape)
 
     return lax.while_loop(lambda state: (state[0] < 40) & (jnp.abs(state[1]).max() > 1e-10), double, (0, A, stack))[2]
 

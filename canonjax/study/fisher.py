@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
+from canonjax.compiling import compiled
 from canonjax.estimate.entries import Linearised
-from canonjax.estimate.lazy import compiled
 from canonjax.estimate.sensitivity import gain_slopes, inner, record_information
 from canonjax.kalman.system import System, predict
 

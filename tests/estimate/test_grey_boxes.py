@@ -34,11 +34,11 @@ def test_an_arma_reaches_statsmodels(gaps):
     missing = {"none": [], "scattered": np.arange(3, 300, 7), "block": np.arange(100, 160)}[gaps]
     spots = spots - spots.mean()
     spots[missing] = nan
-    fit = cj.fit(spots, cj.forms.type3([2], noise="innovations"), start="stationary", offset=False)
+    fit = cj.fit(spots, cj.forms.custom(F=[[nan, 1], [nan, 0]], H=[1, 0], R=0), start="stationary", offset=False)
     peer = quietly(sm.tsa.SARIMAX(spots, order=(2, 0, 1)))
     assert fit.converged and fit.loglik > peer.llf - 1e-4
     assert fit.loglik == pytest.approx(cj.loglik(fit.model, spots), abs=1e-8)
-    np.testing.assert_allclose(fit.model.F[1, ::-1], peer.arparams, atol=2e-3)
+    np.testing.assert_allclose(fit.model.F[:, 0], peer.arparams, atol=2e-3)
 
 
 def test_a_dynamic_factor_model_reaches_statsmodels():
