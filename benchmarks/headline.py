@@ -3,6 +3,7 @@
 python benchmarks/headline.py [iteration] [maximum] [gaps]
 """
 
+import contextlib
 import sys
 import time
 from functools import partial
@@ -59,43 +60,53 @@ def iteration():
     print(f"\nAn iteration at N = 1,000,000 costs {long / short:.2f} times one at N = 10,000.\n")
 
 
-def statsmodels_seconds(system, y):
-    """Until BFGS first comes within 0.01 nat of its own maximum, from the start that canonjax takes for plain EM."""
+class Arrived(Exception):
+    pass
+
+
+def statsmodels_seconds(system, y, peak):
+    """Until BFGS first comes within 0.01 nat of `peak`, or of its own maximum if that is another.
+
+    It starts from canonjax's subspace estimate, and neither that nor the checks of its progress are counted.
+    """
     start = cj.fit(y, system.form, method="em-plain", start="steady", offset=False, tol=0, max_iter=0).model
     peer = FormModel(y, *(system.form.template(name, y.shape[1]) for name in "FH"))
-    path, began = [], time.perf_counter()
-    peer.maximise(
-        peer.params_of(start.F, start.H, start.Q, start.R),
-        gtol=1e-7,
-        callback=lambda params: path.append((time.perf_counter() - began, params.copy())),
-    )
-    logliks = np.array([peer.loglike(params) for _, params in path])
-    return path[np.argmax(logliks > logliks.max() - 0.01)][0], logliks.max()
+    path, clock = [], [time.perf_counter()]
+
+    def check(params):
+        took = time.perf_counter() - clock[0]
+        path.append((took, peer.loglike(peer.transform_params(params))))
+        clock[0] = time.perf_counter()
+        if abs(path[-1][1] - peak) < 0.01 and path[-1][1] < peak + 1e-4:
+            raise Arrived
+
+    with contextlib.suppress(Arrived):
+        peer.maximise(peer.params_of(start.F, start.H, start.Q, start.R), gtol=1e-7, callback=check)
+    took, logliks = np.transpose(path)
+    return took[: 1 + np.argmax(logliks > (peak if abs(logliks[-1] - peak) < 0.01 else logliks.max()) - 0.01)].sum()
 
 
-def maximum(peer_runs=2):
-    table("Experiment", "statsmodels", "In a batch", "Ratio", "One fit", "Ratio", "Nats above statsmodels", "Compile")
+def maximum():
+    """statsmodels and the single fit get the first realization. canonjax runs with its defaults."""
+    table("Experiment", "statsmodels", "In a batch of 256", "Ratio", "One fit", "Ratio", "Compile")
     for k, system in SYSTEMS.items():
-        ys = simulated(system, 512)
-        peer, peaks = np.transpose([statsmodels_seconds(system, y) for y in ys[:peer_runs]])
+        ys = simulated(system, 256)
         cold, batch, fits = cold_and_warm(partial(cj.fit_batch, ys, system.form), 1)
-        single = np.mean([cold_and_warm(partial(cj.fit, y, system.form))[1] for y in ys[:peer_runs]])
-        same = [cj.fit(y, system.form, start="stationary", offset=False).loglik for y in ys[:peer_runs]]
-        each, peer = batch / len(ys), peer.mean()
+        single, each = cold_and_warm(partial(cj.fit, ys[0], system.form))[1], batch / len(ys)
+        peer = statsmodels_seconds(system, ys[0], cj.fit(ys[0], system.form, start="stationary", offset=False).loglik)
         times = f"{each * 1e3:.1f} ms", f"{peer / each:.0f}x", f"{single * 1e3:.0f} ms", f"{peer / single:.0f}x"
-        row(k, f"{peer:.1f} s", *times, f"{np.min(same - peaks):+.3f}", f"{cold - batch:.0f} s")
+        row(k, f"{peer:.1f} s", *times, f"{cold - batch:.0f} s")
         assert fits.converged.mean() > 0.99
     print(f"\nPeak memory, peers included: {peak_gigabytes():.1f} GB.\n")
 
 
 def gaps():
-    table("Experiment, 10% gaps", "statsmodels", "canonjax", "Ratio", "Nats above statsmodels")
-    for k in (1, 2):
-        y = simulated(SYSTEMS[k], 1)[0].copy()
-        y[np.random.default_rng(0).random(y.shape) < 0.1] = np.nan
-        peer, peak = statsmodels_seconds(SYSTEMS[k], y)
-        _, own, fit = cold_and_warm(partial(cj.fit, y, SYSTEMS[k].form, start="stationary", offset=False), 1)
-        row(k, f"{peer:.1f} s", f"{own:.2f} s", f"{peer / own:.0f}x", f"{fit.loglik - peak:+.3f}")
+    table("Experiment, 10% gaps", "statsmodels", "canonjax", "Ratio")
+    y = simulated(SYSTEMS[1], 1)[0].copy()
+    y[np.random.default_rng(0).random(y.shape) < 0.1] = np.nan
+    _, own, fit = cold_and_warm(partial(cj.fit, y, SYSTEMS[1].form, start="stationary", offset=False), 1)
+    peer = statsmodels_seconds(SYSTEMS[1], y, fit.loglik)
+    row(1, f"{peer:.1f} s", f"{own:.2f} s", f"{peer / own:.0f}x")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ python benchmarks/reliability.py random [--cases 20] [--seed 0]
 
 import argparse
 import time
+from functools import partial
 
 import jax
 import numpy as np
@@ -21,24 +22,19 @@ SHAPES = [
 LENGTHS = (200, 2000, 100_000)
 
 
-def polish(fits, ys, form, **options):
-    """A long run of the autodiff optimizer from each result, with no stopping rule."""
-    return cj.fit_batch(ys, form, init=fits.model, method="gradient", tol=0, max_iter=120, **options).loglik
-
-
-def thesis(runs, experiments):
-    table("Experiment", "NaN", "Converged", "Within 0.01 nat of the best", "Most that a polish gains")
+def thesis(runs, checked, experiments):
+    """The autodiff fit and its polish, which are the slow part, run on the first `checked` realizations."""
+    table("Experiment", "NaN", "Converged", "Reach the fit from the truth", "Reach all three", "Most a polish gains")
     for k in experiments:
         system = cj.thesis.experiment(k)
-        ys = cj.simulate(system.model, 10_000, key=jax.random.key(100 + k), runs=runs).y
-        fits = cj.fit_batch(ys, system.form)
-        polished = polish(fits, ys, system.form)
-        others = [
-            cj.fit_batch(ys, system.form, **how).loglik for how in ({"init": system.model}, {"method": "gradient"})
-        ]
-        reached = fits.loglik > np.nanmax([polished, *others], axis=0) - 0.01
-        gain = np.max((polished - fits.loglik)[fits.converged])
-        row(k, np.isnan(fits.loglik).sum(), f"{fits.converged.mean():.1%}", f"{reached.mean():.1%}", f"{gain:.1g}")
+        ys = np.asarray(cj.simulate(system.model, 10_000, key=jax.random.key(100 + k), runs=runs).y)
+        fits, from_truth = (cj.fit_batch(ys, system.form, init=init) for init in (None, system.model))
+        few, autodiff = fits[:checked], partial(cj.fit_batch, ys[:checked], system.form, method="gradient")
+        polished = autodiff(init=few.model, tol=0, max_iter=120).loglik
+        best = np.nanmax([polished, from_truth.loglik[:checked], autodiff().loglik], axis=0)
+        shares = fits.converged, fits.loglik > from_truth.loglik - 0.01, few.loglik > best - 0.01
+        gain = np.max((polished - few.loglik)[few.converged])
+        row(k, np.isnan(fits.loglik).sum(), *(f"{share.sum()} of {len(share)}" for share in shares), f"{gain:.1g}")
 
 
 def random_system(rng, n, m, r):
@@ -103,6 +99,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("systems", choices=["thesis", "random"])
     parser.add_argument("--runs", type=int, default=1000)
+    parser.add_argument("--checked", type=int, default=1000)
     parser.add_argument("--experiments", type=int, nargs="+", default=[1, 2, 3, 4])
     parser.add_argument("--cases", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
@@ -111,6 +108,6 @@ if __name__ == "__main__":
     parser.add_argument("--verbose", action="store_true")
     given = parser.parse_args()
     if given.systems == "thesis":
-        thesis(given.runs, given.experiments)
+        thesis(given.runs, given.checked, given.experiments)
     else:
         random(given.cases, given.seed, given.shapes, given.lengths, given.verbose)

@@ -115,6 +115,7 @@ class Gradient(Method):
             (~finite & (not default), Status.DIVERGED if route.kind == "scan" else Status.FORGETS_SLOWLY),
             ((iterations >= limits.max_iter) | ~(finite | moved), Status.TO_ASSESS),
             (accepted & moved & (promised <= 1e-5 * limits.tol) & default, Status.TO_ASSESS),
+            (~accepted & (samples * memory.update @ memory.update < 1e-6 * limits.tol), Status.TO_ASSESS),
         )
         advanced = memory._replace(v=v, update=update, optimizer_state=optimizer_state, gradient=-slope * samples)
         memory = choose(accepted, advanced, memory._replace(update=memory.update / 2))

@@ -43,6 +43,8 @@ def values_from_init(layout: Layout, problem: Problem, init: Model) -> np.ndarra
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(init)):
         return np.full(len(layout.names), np.nan)  # a failed run of an earlier batch
     init = _in_form_basis(layout, init)
+    if init.S.any() and not problem.is_weakly_predictable:  # most likely an innovations form, which shows its predictor
+        problem.expect_filter(init.F - init.S @ np.linalg.pinv(init.R) @ init.H, init.R / problem.variances)
     system = System.of(init)
     theta = np.pad(system.theta, ((0, 0), (0, r - init.n_inputs + 1)))
     theta[n:, -1] = _level(init, problem) if layout.offset else 0.0

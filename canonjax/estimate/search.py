@@ -25,7 +25,8 @@ def search(
         unsettled = [i for i, own in enumerate(runs) if not _settled(own, method)]
         for starter in stage if unsettled else ():
             for i, x in zip(unsettled, method.parameters(starter(unsettled)), strict=True):
-                runs[i].append(Run(method, problems[i], x, keep_path))
+                if not runs[i] or np.isfinite(x).all():
+                    runs[i].append(Run(method, problems[i], x, keep_path))
         while active := [run for i in unsettled for run in runs[i] if run.under_way]:
             advance(active, limits, width)
             unsettled = [i for i in unsettled if _drop_needless(runs[i])]

@@ -30,15 +30,15 @@ class Recipe(NamedTuple):
     process: float = 0.5  # the share of the innovations put down to process noise, where S = 0
 
 
-Stages = Sequence[Sequence[Recipe]]
+Stages = Sequence[Sequence[Recipe | None]]
 _STAGES: Stages = (
-    (Recipe(), Recipe("pbsid", 1, True)),
-    (Recipe("cca", 1, True, process=0.2), Recipe("cca", 2, True)),
+    (Recipe(), Recipe("pbsid", 1, True), Recipe("cca", 2, True, process=0.1)),
+    (Recipe("cca", 1, True, process=0.2), Recipe("pbsid", 2, process=0.9)),
     (Recipe("pbsid", 0, True, process=0.8), Recipe("cca", 3, True), Recipe("pbsid", 3), Recipe("plain")),
 )
 # Where the past says little of the outputs, long horizons mostly fit chance, and lead to narrow, spurious peaks.
 _WEAK_STAGES: Stages = (
-    (Recipe(horizon=2), Recipe("plain")),
+    (Recipe(horizon=2), Recipe("plain"), None),
     (Recipe(), Recipe("plain", 2)),
     (Recipe("pbsid", 2, process=0.8), Recipe("cca", 1, process=0.2), Recipe("plain", 4), Recipe("cca", 3)),
 )
@@ -60,14 +60,17 @@ def stages_for(method: Method, problems: Sequence[Problem]) -> list[list[Starter
 
 
 def _starts(
-    layout: Layout, problems: Sequence[Problem], recipes: tuple[Recipe, Recipe], which: list[int]
+    layout: Layout, problems: Sequence[Problem], recipes: tuple[Recipe | None, ...], which: list[int]
 ) -> np.ndarray:
-    """`recipes` are for the usual data, and for the weakly predictable."""
+    """`recipes` are for the usual data, and for the weakly predictable. None gives a row of NaN."""
     groups = defaultdict(list)
     for row, i in enumerate(which):
         pairs, recipe = _horizons(layout, problems[i]), recipes[problems[i].is_weakly_predictable]
-        groups[recipe, pairs[recipe.horizon % len(pairs) * (recipe.method != "plain")] if pairs else None].append(row)
-    values = np.empty((len(which), len(layout.names)))
+        if recipe:
+            groups[recipe, pairs[recipe.horizon % len(pairs) * (recipe.method != "plain")] if pairs else None].append(
+                row
+            )
+    values = np.full((len(which), len(layout.names)), np.nan)
     with np.errstate(all="ignore"):
         for (recipe, pair), rows in groups.items():
             values[rows] = _group_starts(layout, [problems[which[row]] for row in rows], recipe, pair)

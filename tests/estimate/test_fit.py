@@ -58,8 +58,8 @@ def test_autodiff_ends_at_the_same_maximum(fit):
 
 
 def test_any_optax_optimizer_can_be_passed(fit):
-    adam = optax.adam(optax.cosine_decay_schedule(0.01, 1500))  # at a constant rate Adam never settles
-    checked = cj.fit(record(0), FORM, method="gradient", optimizer=adam, init=TRUTH, max_iter=1500)
+    adam = optax.adam(optax.cosine_decay_schedule(0.03, 6000))  # at a constant rate Adam never settles
+    checked = cj.fit(record(0), FORM, method="gradient", optimizer=adam, init=TRUTH, max_iter=6000)
     assert checked.loglik == pytest.approx(fit.loglik, abs=0.01)
 
 
