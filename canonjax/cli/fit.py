@@ -15,6 +15,7 @@ from canonjax.study.validate import validate
 from canonjax.tabulate import printable
 
 _TABLES = (".csv", ".tsv", ".txt", ".dat", ".xlsx", ".xlsm", ".mat", ".npy")
+_OF_IDENTIFY = ("order", "max_order", "noise", "feedthrough", "delay", "shrink")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -28,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     table = read(arguments.file, arguments)
     with concerning(arguments.file):
         y, u, notes = select(table, arguments.inputs, arguments.outputs, arguments)
-        options = {name: getattr(arguments, name) for name in ("order", "noise", "feedthrough", "delay")}
+        options = {name: getattr(arguments, name) for name in _OF_IDENTIFY}
         if u is None and (options["delay"] or options["feedthrough"]):
             raise ValueError("--delay and --feedthrough concern inputs, but there are none: name them with --inputs")
         _show_notes(notes)

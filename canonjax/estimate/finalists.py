@@ -12,6 +12,7 @@ from canonjax.estimate.fit import fit
 from canonjax.estimate.result import Fit
 from canonjax.estimate.selection import Selection
 from canonjax.estimate.shrinkage import FEW_VALUES, prior_around
+from canonjax.estimate.status import Status
 from canonjax.forms.basis import ranked_indices, to_form
 from canonjax.forms.canonical import free, ljung
 from canonjax.forms.form import Form
@@ -44,14 +45,10 @@ class Finalists:
         if self.shrinks:
             self.notes.append(
                 f"With {plenty:.1f} values of y for each parameter, the fit was shrunk towards a subspace estimate by "
-                "the prior in its form: pass shrink=False for plain maximum likelihood."
+                "the prior in its form, and its error bars are too narrow: pass shrink=False for plain maximum "
+                "likelihood."
             )
         self.left_out = max(best.delay) if self.screen.begins_in_motion(best) else 0
-        if self.left_out:
-            self.notes.append(
-                f"The first {self.left_out} rows were not fitted, though loglik counts them: they show that the "
-                "delayed inputs were not resting at their mean before the record began."
-            )
 
     @property
     def logliks(self) -> dict[Structure, float]:
@@ -63,6 +60,8 @@ class Finalists:
         while untried := [one for one in (best, *self._rivals(best)) if one not in self.fits]:
             self.fits |= zip(untried, parallel_map(self._fit, untried), strict=True)
             best = min(self.fits, key=lambda one: self.selection.penalty(one) - 2 * self.logliks[one])
+        if self.fits[best].code == Status.LIMIT:
+            self.notes.append("To iterate further, call cj.fit(y, fit.form, u=u, init=fit.model).")
         return best, self._as_given(self._in_ljung_form(best, self.fits[best]))
 
     def _rivals(self, best: Structure) -> list[Structure]:
@@ -119,9 +118,19 @@ class Finalists:
         model = Model.unchecked(given.labels.dt, result.model.delay, **result.model.arrays())
         result = dataclasses.replace(result, model=model)
         if self.left_out:
-            result = dataclasses.replace(result, loglik=np.float64(loglik(model, given.y, given.u)))
+            result = self._with_first_rows(result)
         records = dataclasses.replace(given, y=result.records.y, u=result.records.u)
         return result.with_source(labels=given.labels, records=records)
+
+    def _with_first_rows(self, result: Fit) -> Fit:
+        """What they take from the likelihood goes into `start_cost`, so the criteria stay those of the fitted rows."""
+        self.notes.append(
+            f"The first {self.left_out} rows were not fitted, as the delayed inputs were not resting at their mean "
+            f"before them. The log-likelihood counts them; without them it is {result.loglik:.3f}. The status, the "
+            "trace, the error bars, AIC and BIC are those of the other rows."
+        )
+        whole = np.float64(loglik(result.model, self.records.y, self.records.u))
+        return dataclasses.replace(result, loglik=whole, start_cost=result.start_cost + (result.loglik - whole))
 
 
 def _state_spread(model: Model, u_scale: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ def identify(
     The order, the feedthrough and each input's delay are those with the lowest `criterion` ("bic", "aic" or "aicc"),
     up to `max_order` (20) and `max_delay` (100). The noise is "innovations" unless given, and the form is the
     best-conditioned of Ljung's. A record too short for its model is fitted under a prior, unless `shrink=False`.
-    `.candidates` is the table of what was compared, and `.candidates.attrs["notes"]` says what deserves a look.
+    `.candidates` is the table of what was compared, and `.notes` says what deserves a look.
     """
     records = as_records(y, u)
     if is_traced(records.y, records.u):
@@ -43,9 +43,8 @@ def identify(
         selection.search()
         finalists = Finalists(records, selection, bar.update)
         winner, result = finalists.decide()
-    table = _table(selection, finalists)
-    table.attrs["notes"] = [*_notes(selection, winner), *finalists.notes]
-    return result.with_source(candidates=table)
+    notes = (*_notes(selection, winner), *finalists.notes)
+    return result.with_source(candidates=_table(selection, finalists), notes=notes)
 
 
 def _wanted(
@@ -87,7 +86,8 @@ def _table(selection: Selection, finalists: Finalists) -> Any:
     import pandas as pd
 
     found, exact = selection.screen.found, finalists.logliks
-    shift = exact[selection.best] - found[selection.best].loglik
+    anchor = min(exact, key=selection.score)
+    shift = exact[anchor] - found[anchor].loglik
     logliks = {one: estimate.loglik + shift for one, estimate in found.items()} | exact
     rows = [
         one._asdict()

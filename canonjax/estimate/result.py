@@ -37,6 +37,7 @@ class Source:
     independent: bool  # whether each record was a problem of its own
     reasons: dict[int, str] = field(default_factory=dict)  # by run: what was wrong with its data
     candidates: Any = None  # what `identify` compared
+    notes: tuple[str, ...] = ()  # what `identify` found that deserves a look
     progress: bool | None = None  # whether work that is done later shows a bar
     error_bars: tuple[np.ndarray, ErrorBars] | None = None  # set by `Fit.with_error_bars`: sorted runs, and theirs
 
@@ -59,7 +60,7 @@ class Fit(Uncertain):
     params: Array  # named by `names`
     trace: Trace
     observations: Array  # how many values of y were fitted, not counting the missing
-    start_cost: Array  # the nats that a diffuse start takes from `loglik` for its ignorance; they grow with the order
+    start_cost: Array  # the nats that `loglik` loses to a diffuse start, and to first rows that `identify` left out
     code: Array  # a Status
     run: Array  # the index in the batch
     source: Source
@@ -87,6 +88,10 @@ class Fit(Uncertain):
     @property
     def candidates(self) -> Any:
         return self.source.candidates
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.source.notes
 
     @property
     def is_batch(self) -> bool:

@@ -20,7 +20,7 @@ def unfit_reason(
 ) -> str | None:
     """What stands in the way of fitting one system to these records, or None. `bad_values` finds infinities."""
     reason = _size_reason(ys, us, order)
-    if reason or _plainly_independent(ys, us):
+    if reason or _plainly_independent(ys, us, order):
         return reason
     for y, u in zip(ys, us, strict=True):
         if reason := bad_values(y, u, labels):
@@ -46,12 +46,12 @@ def _size_reason(ys: Sequence[np.ndarray], us: Sequence[np.ndarray], order: int)
     return None
 
 
-def _plainly_independent(ys: Sequence[np.ndarray], us: Sequence[np.ndarray]) -> bool:
-    """Whether a few rows already show that no channel is constant or repeats others, as they usually do."""
+def _plainly_independent(ys: Sequence[np.ndarray], us: Sequence[np.ndarray], order: int) -> bool:
+    """Whether a few rows already show that no channel is too sparse, constant or a repeat, as they usually do."""
     step = 1 + len(ys[0]) // (32 + 4 * (ys[0].shape[1] + us[0].shape[1]))
     rows = np.concatenate([ys[0][::step], us[0][::step]], axis=1)
     rows = rows[np.isfinite(rows).all(1)]
-    if len(rows) <= rows.shape[1]:
+    if len(rows) <= max(rows.shape[1], order // ys[0].shape[1] + 2):
         return False
     left = upper_factor(rows[1:] - rows[0]).diagonal()
     return bool((np.abs(left) > 1e-7 * np.abs(rows).max(0)).all())

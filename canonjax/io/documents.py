@@ -63,7 +63,7 @@ def fit_document(fit: Fit, error_bars: bool) -> Document:
             "loglik": encode_array(trace.loglik), "seconds": encode_array(trace.seconds),
             "model": None if trace.model is None else model_document(trace.model),
         },
-        "candidates": None if fit.candidates is None else encode_frame(fit.candidates),
+        "candidates": None if fit.candidates is None else encode_frame(fit.candidates), "notes": fit.notes,
         "error_bars": _error_bars_document(fit.error_bars) if error_bars and not why_no_error_bars(fit) else None,
     }  # fmt: skip
 
@@ -121,7 +121,11 @@ def _read_source(stored: Document, model: Model) -> Source:
         raise ValueError("the names of its parameters are not those of its form")
     candidates = None if stored["candidates"] is None else decode_frame(stored["candidates"])
     reasons = {int(run): str(reason) for run, reason in stored["reasons"]}
-    return Source(layout, stored["method"], labels, None, bool(stored["independent"]), reasons, candidates)
+    notes = stored.get("notes", [])
+    if not (isinstance(notes, list) and all(isinstance(note, str) for note in notes)):
+        raise ValueError("its notes must be a list of texts")
+    independent = bool(stored["independent"])
+    return Source(layout, stored["method"], labels, None, independent, reasons, candidates, tuple(notes))
 
 
 def _read_trace(stored: Document, batch: tuple[int, ...]) -> Trace:

@@ -44,7 +44,7 @@ def summarize(fit: Fit, *, rows: int | None = 60, level: float = 0.95) -> Summar
         tables = [_facts(fit, reason), Table("Parameters", ["name", "estimate"], values), _poles(fit)]
     else:
         tables = [_facts(fit), _parameters(fit, level, reach), *_predictor(fit, limit is None), _poles(fit)]
-    tables = [tables[0], *(_shortened(table, limit) for table in tables[1:]), *_candidates(fit.candidates)]
+    tables = [tables[0], *(_shortened(table, limit) for table in tables[1:]), *_candidates(fit)]
     summary = Summary(as_text(tables))
     summary.tables = tables
     return summary
@@ -74,17 +74,19 @@ def _setting(fit: Fit) -> list[tuple[str, str]]:
 def _facts(fit: Fit, no_error_bars: str | None = None) -> Table:
     facts = [*_setting(fit), ("status", fit.status), ("iterations", str(fit.iterations))]
     facts += [("values fitted", f"{fit.observations:,}"), ("log-likelihood", f"{fit.loglik:.3f}")]
+    remarks = [("note", note) for note in fit.notes]
     if no_error_bars:
-        return Table("Fit", [], facts, f"No error bars or criteria: {no_error_bars}.")
+        return Table("Fit", [], facts + remarks, f"No error bars or criteria: {no_error_bars}.")
     facts += [("AIC", f"{fit.aic:.2f}"), ("BIC", f"{fit.bic:.2f}")]
     facts.append(("parameters", f"{len(fit.names)}, with {fit.df} degrees of freedom"))
-    notes = ["The error bars hold at a maximum, and this fit has not reached one."] * (not fit.converged)
+    notes = [f"AIC and BIC leave out the {fit.start_cost:.3f} nats lost to the unknown start."] * bool(fit.start_cost)
+    notes += ["The error bars hold at a maximum, and this fit has not reached one."] * (not fit.converged)
     if fit.on_boundary:
         notes.append(
             "The maximum is on the boundary (a variance is zero, or a covariance singular), where these error bars are "
             "only a guide: use cj.bootstrap."
         )
-    return Table("Fit", [], facts, " ".join(notes))
+    return Table("Fit", [], facts + remarks, " ".join(notes))
 
 
 def _parameters(fit: Fit, level: float, reach: float) -> Table:
@@ -121,25 +123,34 @@ def _predictor(fit: Fit, whole: bool) -> list[Table]:
 
 
 def _poles(fit: Fit) -> Table:
-    """A complex pair takes one row."""
     (poles, has_bars), step, rows = pole_estimates(fit), fit.model.dt or 1.0, []
     for i in np.flatnonzero(poles.value.imag >= 0):
         pole, size = poles.value[i], poles.magnitude.value[i]
         parts = [(size, poles.magnitude.stderr[i]), (abs(poles.phase.value[i]) / step, poles.phase.stderr[i] / step)]
         parts[1] = parts[1] if pole.imag else (parts[1][0], 0.0)
         lasting = "0" if not size else f"{-step / np.log(size):.3g}" if size < 1 else "no decay"
-        place = f"{pole.real:.4f} +/- {pole.imag:.4f}j" if pole.imag else f"{pole.real:.4f}"
+        place = f"{pole.real:.4f} + {pole.imag:.4f}j" if pole.imag else f"{pole.real:.4f}"
         rows.append((place, *(_with_error(value, error if has_bars else 0.0) for value, error in parts), lasting))
     units = ("rad/time", "time") if fit.model.dt else ("rad/sample", "samples")
-    return Table("Poles", ["pole", "magnitude", f"frequency ({units[0]})", f"time constant ({units[1]})"], rows)
+    header = ["pole", "magnitude", f"frequency ({units[0]})", f"time constant ({units[1]})"]
+    return Table("Poles", header, rows, "A complex pole stands for its conjugate too." * bool(poles.value.imag.any()))
 
 
-def _candidates(frame: Any) -> list[Table]:
+def _candidates(fit: Fit) -> list[Table]:
+    frame = fit.candidates
     if frame is None or len(frame) < 2:
         return []
-    cells = frame.head(_BEST_CANDIDATES).itertuples(index=False)
-    rows = [[f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row] for row in cells]
-    return [Table(f"Candidates (the first {len(rows)} of {len(frame)})", list(map(str, frame.columns)), rows)]
+    if not fit.labels.inputs:
+        frame = frame.drop(columns=["feedthrough", "delay"], errors="ignore")
+    rows = [list(map(_cell, row)) for row in frame.head(_BEST_CANDIDATES).itertuples(index=False)]
+    note = "These log-likelihoods leave out what the unknown start costs." * bool(fit.start_cost)
+    return [Table(f"Candidates (the first {len(rows)} of {len(frame)})", list(map(str, frame.columns)), rows, note)]
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(map(str, value))
+    return f"{value:.2f}" if isinstance(value, float) else str(value)
 
 
 def _batch_facts(fit: Fit) -> Table:

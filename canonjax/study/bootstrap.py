@@ -82,7 +82,7 @@ def bootstrap(fit: Fit, *, runs: int = 200, key: Any, progress: bool | None = No
         return chunk
 
     size = chunk_size(model, sum(fit.records.lengths), len(fit.names)) if len(sources) == 1 else 1
-    source = fit.with_source(method=options["method"], candidates=None).source
+    source = fit.with_source(method=options["method"], candidates=None, notes=()).source
     with progress_bar("bootstrap", runs, " runs", progress) as bar:
         fits = joined(map(fitted, split(range(runs), size)), runs, source, model)
     if (~fits.failed).sum() < 2:

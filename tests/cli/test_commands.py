@@ -39,6 +39,7 @@ def assert_same(found, expected):
 def test_fit_prints_saves_and_reports(folder, capsys):
     table().to_csv("rig.csv", sep=";", decimal=",", encoding="utf-16", date_format="%d/%m/%Y %H:%M")
     options = "--order 2 --delay 0 --no-feedthrough --noise innovations --encoding utf-16 --day-first --decimal ,"
+    options += " --max-order 3 --no-shrink"
     assert cli.main(f"fit rig.csv --inputs 2 --out new.json --report page.html {options}".split()) == 0
     out, fit, page = capsys.readouterr().out, cj.load("new.json"), (folder / "page.html").read_text("utf-8")
     assert "The time is column 1 (when)." in out and fit.summary() in out and "prediction fit" in out

@@ -90,7 +90,7 @@ def test_the_table_is_ranked_and_led_by_the_fit(labelled):
     assert tuple(table.iloc[0][["order", "feedthrough", "delay", "fitted"]]) == (2, False, (0,), True)
     assert table.parameters[0] == len(fit.params)
     assert table.bic[0] == pytest.approx(len(fit.params) * np.log(len(y)) - 2 * (fit.loglik + fit.start_cost))
-    assert table.attrs["notes"] == []
+    assert fit.notes == ()
 
 
 @settings(max_examples=3)
@@ -108,7 +108,7 @@ def test_closed_loop_data_gives_the_plant():
     assert not fit.form.feedthrough
     np.testing.assert_allclose(poles(fit.model), POLES, atol=0.01)
     np.testing.assert_allclose(fit.model.B[:, 0], [1, 2], atol=0.03)
-    assert "feedback" in fit.candidates.attrs["notes"][0]
+    assert "feedback" in fit.notes[0]
 
 
 def test_a_record_that_begins_in_motion_is_fitted_without_its_first_rows():
@@ -117,14 +117,15 @@ def test_a_record_that_begins_in_motion_is_fitted_without_its_first_rows():
     assert (fit.model.order, fit.model.delay.tolist(), fit.observations) == (2, [9], 491)
     np.testing.assert_allclose(poles(fit.model), POLES, atol=1e-4)
     assert fit.loglik == pytest.approx(float(cj.loglik(fit.model, y, u)))
-    assert "first 9 rows" in fit.candidates.attrs["notes"][0]
+    assert "first 9 rows" in fit.notes[0] and f"{fit.trace.loglik[-1]:.3f}" in fit.notes[0]
+    assert fit.bic == pytest.approx(fit.candidates.bic[0], abs=np.log(500) + 1)  # which counts the delay too
 
 
 def test_a_short_record_is_shrunk_and_says_so():
     y, u = second_order(N=64)
     fit = cj.identify(y, u, order=2, delay=0)
     assert {name[0] for name, *_ in fit.form.prior} == set("FHBK")
-    assert "shrink=False" in fit.candidates.attrs["notes"][0]
+    assert "shrink=False" in fit.notes[0]
     assert fit.loglik == pytest.approx(dense_posterior(fit.model, y[:, None], u[:, None])[0], abs=1e-4)
     np.testing.assert_allclose(poles(fit.model), POLES, atol=0.05)
 

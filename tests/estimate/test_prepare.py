@@ -101,3 +101,9 @@ def test_standardise(offset):
     with_gaps = standardise(ys, us, offset, (0, 3), fill=False)[0]
     np.testing.assert_array_equal(np.vstack([first[:-5], second, third]), np.vstack(with_gaps))
     assert np.isnan(first[7, 1])
+
+
+def test_a_few_values_are_too_few_wherever_they_lie():
+    y = np.full((80, 1), np.nan)
+    y[:12:3, 0] = [0.3, -1.0, 0.8, 2.0]
+    assert "not missing: 4" in unfit_reason([y], [y[:, :0]], Labels.numbered(1, 0), order=2)

@@ -54,11 +54,11 @@ def test_models_and_batches_of_them(path, options):
 
 def test_a_fit_keeps_all_but_its_data(path):
     table = pd.DataFrame({"order": [2, 1], "delay": [(0, 1), (2, 3)], "bic": [1.5, np.nan], "D": [True, False]})
-    fit = fitted.single().with_source(candidates=table.assign(note=["best", None]))
+    fit = fitted.single().with_source(candidates=table.assign(note=["best", None]), notes=("Look.", "Again."))
     loaded = again(fit, path)
     assert bits(loaded) == bits(fit) and bits(loaded.error_bars) == bits(fit.error_bars)
     assert (loaded.form, loaded.labels, loaded.status, loaded.bic) == (fit.form, fit.labels, fit.status, fit.bic)
-    assert loaded.summary() == fit.summary()
+    assert loaded.summary() == fit.summary() and loaded.notes == fit.notes
     pd.testing.assert_frame_equal(loaded.candidates, fit.candidates)
     text = path.read_text()
     assert not any(repr(value) in text for value in fit.records.y[0].ravel().tolist())

@@ -4,6 +4,7 @@ import pickle
 
 import fitted
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -51,6 +52,16 @@ def test_doubts_are_spelled_out():
     assert "has not reached" in dataclasses.replace(fit, converged=np.False_).summary()
     bare = fit.with_source(records=None).summary()
     assert "No error bars" in bare and "Poles" in bare and "nan" not in bare
+
+
+def test_notes_and_the_cost_of_the_start_are_shown():
+    table = pd.DataFrame({"order": [2, 1], "feedthrough": False, "delay": [(3,), (3,)], "bic": [1.0, 2.0]})
+    fit = fitted.single().with_source(notes=("Look <here>.",), candidates=table)
+    summary = fit.summary()
+    assert rows(summary, "Fit")["note"] == ("Look <here>.",) and "Look &lt;here&gt;." in summary._repr_html_()
+    assert "Look <here>." in fit.with_source(records=None).summary()
+    assert f"leave out the {fit.start_cost:.3f} nats" in summary and rows(summary, "Candidates")["2"][1] == "3"
+    assert not any("+/-" in pole for pole in rows(summary, "Poles")) and "conjugate" in summary
 
 
 def test_long_tables_are_cut():
