@@ -178,7 +178,7 @@ def _refusal(job: _Job, ys: Any, us: Any, labels: Labels, has_init: bool) -> str
     if reason := unfit_reason(ys, us, labels, order=n, offset=layout.offset):
         return reason
     needed = min(len(layout.names), 2 * n * m + r * (n + m) + m * (m + 1) // 2 + m * layout.offset)
-    values = sum(y.size for y in ys)
+    values = sum(y.size - int(np.isnan(y).sum()) for y in ys)
     if not (has_init or layout.form.prior) and values <= needed + n:
         return f"y has too few samples: {values} values, expected more than {needed + n} for {layout.form!r}"
     return None

@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from canonjax.estimate.noise_starts import unseen_covariance
 from canonjax.estimate.problem import Problem
-from canonjax.estimate.starts import unseen_covariance, with_fixed_entries
+from canonjax.estimate.starts import with_fixed_entries
 from canonjax.forms.basis import CANONICAL, basis_for, to_form
 from canonjax.forms.layout import Layout
 from canonjax.kalman.inference import steady_state

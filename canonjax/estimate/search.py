@@ -61,7 +61,7 @@ def _drop_needless(runs: list[Run]) -> bool:
     # Of the runs that are closing in on the leader's maximum, one is enough to finish.
     closing = [run for run in runs if run.objective > leader - _AGREEMENT and run.state.remaining < 2 * _AGREEMENT]
     closing.sort(key=lambda run: (run.state.status == Status.DROPPED, -run.objective))
-    for run in closing[1:] + [run for run in runs if run.under_way and _is_hopeless(run, leader)]:
+    for run in closing[1:] + [run for run in runs if run.objective < leader and _is_hopeless(run, leader)]:
         _stop(run)
     return any(run.under_way for run in runs)
 
@@ -79,4 +79,4 @@ def _is_hopeless(run: Run, leader: float) -> bool:
     earlier = run.history.get(int(run.state.iterations) - 2 * run.method.round_length)
     if earlier is None or run.objective == -np.inf:
         return False
-    return run.objective + 10 * (latest - earlier[0] + _AGREEMENT) < leader
+    return run.objective + 10 * (abs(latest - earlier[0]) + _AGREEMENT) < leader

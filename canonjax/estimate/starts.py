@@ -9,9 +9,10 @@ import numpy as np
 
 from canonjax.estimate.grey_starts import custom_basis, plain_theta, scattered_guesses
 from canonjax.estimate.method import Method
+from canonjax.estimate.noise_starts import matched_noise, split_noise
 from canonjax.estimate.problem import LADDER, Problem
 from canonjax.estimate.realization import Realization, output_offset, realize, refit_predictor
-from canonjax.estimate.regularised import cholesky, finite_or_identity, solve
+from canonjax.estimate.regularised import finite_or_identity, solve
 from canonjax.estimate.search import Starter
 from canonjax.estimate.windows import horizons, window_moments, window_sums
 from canonjax.forms.basis import basis_for
@@ -28,13 +29,14 @@ class Recipe(NamedTuple):
     refit: bool = False
     shrink: float = 1.0  # scales the poles
     process: float = 0.5  # the share of the innovations put down to process noise, where S = 0
+    matched: bool = False  # whether that split is then moved to keep the estimate's gain
 
 
 Stages = Sequence[Sequence[Recipe | None]]
 _STAGES: Stages = (
-    (Recipe(), Recipe("pbsid", 1, True), Recipe("cca", 2, True, process=0.1)),
-    (Recipe("cca", 1, True, process=0.2), Recipe("pbsid", 2, process=0.9)),
-    (Recipe("pbsid", 0, True, process=0.8), Recipe("cca", 3, True), Recipe("pbsid", 3), Recipe("plain")),
+    (Recipe(matched=True), Recipe("pbsid", 1, True, process=0.9, matched=True), Recipe("cca", 2, True, process=0.2)),
+    (Recipe("cca", 1, True, matched=True), Recipe("pbsid", 2)),
+    (Recipe("pbsid", 0, True, process=0.8), Recipe("cca", 3, True, matched=True), Recipe("pbsid", 3), Recipe("plain")),
 )
 # Where the past says little of the outputs, long horizons mostly fit chance, and lead to narrow, spurious peaks.
 _WEAK_STAGES: Stages = (
@@ -107,7 +109,9 @@ def _group_starts(
         theta, K, Sigma_e, state_cov = _in_form(layout, _in_units(found, units, recipe.shrink), level, units)
     if layout.start == "stationary":
         theta = _stabilised(layout, theta)
-    noise = _noise(layout, theta, K, Sigma_e, recipe.process)
+    noise = split_noise(layout, theta, K, Sigma_e, recipe.process)
+    if recipe.matched:
+        noise = matched_noise(layout, theta, K, Sigma_e, noise)
     shift = _level_to_inputs(theta, units, n) if layout.drift else np.zeros((count, 0))
     values = layout.values_of(System(theta, noise, np.zeros((count, n)), state_cov, None))
     values = scattered_guesses(layout, values, recipe.horizon)
@@ -133,7 +137,7 @@ def _realization(
     summary = LagSums(*map(np.array, zip(*(problem.summary for problem in problems), strict=True)))
     mean, gram = window_moments(window_sums(summary, sum(pair)))
     found = realize(gram, m, r, n, *pair, recipe.method, feedthrough)
-    for i, problem in enumerate(problems if recipe == Recipe() else ()):
+    for i, problem in enumerate(problems if recipe._replace(matched=False) == Recipe() else ()):
         if not problem.is_weakly_predictable:
             problem.expect_filter(found.F[i] - found.K[i] @ found.H[i], found.Sigma_e[i])
     level = output_offset(found, mean) if r and layout.offset else np.zeros((len(problems), m))
@@ -190,27 +194,3 @@ def _stabilised(layout: Layout, theta: np.ndarray) -> np.ndarray:
         unstable = np.abs(np.linalg.eigvals(finite_or_identity(theta[:, :n, :n]))).max(-1) > 0.999
         theta[unstable, :n, :n] *= np.where(layout.theta.free[:n, :n], 1 - 2.0 ** (step - 11), 1)
     return theta
-
-
-def _noise(layout: Layout, theta: np.ndarray, K: np.ndarray, Sigma_e: np.ndarray, process: float) -> np.ndarray:
-    """A noise of the form's kind that gives about this gain. Outside the innovations form it is nonsingular."""
-    n = layout.form.order
-    columns = np.concatenate([K, np.broadcast_to(np.eye(layout.outputs), Sigma_e.shape)], axis=-2)
-    noise = columns @ Sigma_e @ columns.mT
-    if not layout.is_innovations:
-        correlated = layout.form.noise == "correlated"
-        noise[:, :n, :n] += (0.01 if correlated else process) * unseen_covariance(
-            theta[:, :n, :n], theta[:, n:, :n], Sigma_e
-        )
-        noise[:, n:, n:] *= 1 if correlated else 1 - process
-    return noise
-
-
-def unseen_covariance(F: np.ndarray, H: np.ndarray, Sigma_e: np.ndarray) -> np.ndarray:
-    """A covariance of the state that shows in the next outputs about as much as their innovations do."""
-    n = F.shape[-1]
-    rows, information = solve(cholesky(Sigma_e), H), np.zeros_like(F)
-    for _ in range(n):
-        information, rows = information + rows.mT @ rows, rows @ F
-    inverse = solve(cholesky(finite_or_identity(information), 1e-10), np.broadcast_to(np.eye(n), F.shape))
-    return inverse.mT @ inverse

@@ -11,6 +11,7 @@ from reference import draw
 import canonjax as cj
 
 TRUTH, FORM = cj.thesis.experiment(1).model, cj.thesis.experiment(1).form
+ADAM = optax.adam(optax.cosine_decay_schedule(0.03, 6000))  # at a constant rate Adam never settles
 
 
 def record(seed, N=5000):
@@ -58,9 +59,14 @@ def test_autodiff_ends_at_the_same_maximum(fit):
 
 
 def test_any_optax_optimizer_can_be_passed(fit):
-    adam = optax.adam(optax.cosine_decay_schedule(0.03, 6000))  # at a constant rate Adam never settles
-    checked = cj.fit(record(0), FORM, method="gradient", optimizer=adam, init=TRUTH, max_iter=6000)
+    checked = cj.fit(record(0), FORM, method="gradient", optimizer=ADAM, init=TRUTH, max_iter=6000)
     assert checked.loglik == pytest.approx(fit.loglik, abs=0.01)
+
+
+def test_an_optimizer_that_loses_ground_still_runs_to_the_end():
+    ran = cj.fit(record(0), FORM, method="gradient", optimizer=ADAM, init=TRUTH, tol=0, max_iter=600)
+    assert np.diff(ran.trace.loglik).min() < 0
+    assert ran.iterations == 600 and "max_iter" in ran.status
 
 
 @settings(max_examples=10)
@@ -131,6 +137,7 @@ def spoiled(column):
         (record(0, 200).T, {}, "transposed"),
         (record(0, 200)[:, 0], {}, "indices"),
         (record(0, 8), {}, "too few samples"),
+        (np.where(np.arange(200)[:, None] % 25, np.nan, record(0, 200)), {}, "too few samples"),
         (spoiled(lambda y: 3.0), {}, "constant"),
         (spoiled(lambda y: 2 * y[:, 0]), {}, "duplicates"),
         (spoiled(lambda y: np.inf), {}, "inf in row 0"),

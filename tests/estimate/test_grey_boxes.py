@@ -63,6 +63,16 @@ def test_tied_entries_stay_tied_and_plain_em_agrees():
     assert plain.converged and plain.loglik == pytest.approx(fit.loglik, abs=2e-4)
 
 
+def test_a_plant_that_integrates_is_fitted_about_its_resting_input():
+    truth = cj.Model(1.0, 1.0, 1e-6, 1e-6, B=0.5, u_offset=3.0)
+    rng = np.random.default_rng(0)
+    u = 3.3 + rng.standard_normal((300, 1))
+    y = draw(truth, 300, rng, u)
+    fit = cj.fit(y, cj.forms.type3([1]), u=u)
+    assert fit.converged and fit.loglik == pytest.approx(cj.loglik(fit.model, y, u), abs=1e-6)
+    np.testing.assert_allclose([fit.model.F[0, 0], fit.model.B[0, 0], fit.model.u_offset[0]], [1, 0.5, 3], atol=2e-3)
+
+
 def spring(p):
     F = jnp.array([[0, 1], [-p["stiffness"], -p["damping"]]])
     return cj.Model(F, [[1, 0]], jnp.diag(jnp.array([0, p["q"]])), p["r"], B=[0, 1])
