@@ -6,8 +6,8 @@ from canonjax.estimate.regularised import cholesky, finite_or_identity, solve
 from canonjax.forms.layout import Layout
 
 _LARGEST_MATCH = 20  # states and outputs
-_PROJECTIONS = 40
-_LEAST_VARIANCE = 0.01
+_PROJECTIONS = 100
+_LEAST_VARIANCE = 0.003
 
 
 def split_noise(layout: Layout, theta: np.ndarray, K: np.ndarray, Sigma_e: np.ndarray, process: float) -> np.ndarray:

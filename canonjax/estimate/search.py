@@ -13,6 +13,10 @@ from canonjax.estimate.status import Status
 Starter = Callable[[list[int]], np.ndarray]
 
 _AGREEMENT = 5e-3  # nats
+# On short or weakly predictable records, a climb of more iterations shows a flat likelihood. That often has several
+# maxima, so a model with few parameters then gets every start.
+_LONG_CLIMB = 15
+_AFFORDABLE = 150
 
 
 def search(
@@ -46,6 +50,9 @@ def _settled(runs: list[Run], method: Method) -> bool:
         return False
     if not method.agreeing:
         return True
+    sparse = best.problem.is_weakly_predictable or not best.problem.is_long
+    if method.agreeing > 1 and sparse and best.state.iterations > _LONG_CLIMB and method.layout.size < _AFFORDABLE:
+        return False
     agreeing = sum(run.objective > best.objective - _AGREEMENT for run in runs)
     return best.state.status == Status.CONVERGED and agreeing >= method.agreeing
 
