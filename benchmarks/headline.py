@@ -16,6 +16,7 @@ from timing import cold_and_warm, peak_gigabytes, row, seconds, table
 import canonjax as cj
 
 N = 10_000
+PATIENCE = 75  # seconds, after which statsmodels is stopped short and the ratios are lower bounds
 SYSTEMS = {k: cj.thesis.experiment(k) for k in (1, 2, 3, 4)}
 
 
@@ -56,7 +57,7 @@ def iteration():
         (peer_compile, peer), (compiling, own, whole) = dynamax_iteration(system, ys[:16]), own_iteration(system, ys)
         times = f"{peer * 1e3:.1f} ms", f"{own * 1e6:.1f} µs", f"{peer / own:.0f}x", f"{peer / whole:.0f}x"
         row(k, *times, f"{peer_compile:.1f} s, {compiling:.1f} s")
-    short, long = (own_iteration(SYSTEMS[1], simulated(SYSTEMS[1], 8, steps), 10_000)[1] for steps in (N, 100 * N))
+    short, long = (own_iteration(SYSTEMS[1], simulated(SYSTEMS[1], 16, steps), 5000)[1] for steps in (N, 100 * N))
     print(f"\nAn iteration at N = 1,000,000 costs {long / short:.2f} times one at N = 10,000.\n")
 
 
@@ -77,25 +78,27 @@ def statsmodels_seconds(system, y, peak):
         took = time.perf_counter() - clock[0]
         path.append((took, peer.loglike(peer.transform_params(params))))
         clock[0] = time.perf_counter()
-        if abs(path[-1][1] - peak) < 0.01 and path[-1][1] < peak + 1e-4:
+        if abs(path[-1][1] - peak) < 0.01 or sum(took for took, _ in path) > PATIENCE:
             raise Arrived
 
     with contextlib.suppress(Arrived):
         peer.maximise(peer.params_of(start.F, start.H, start.Q, start.R), gtol=1e-7, callback=check)
     took, logliks = np.transpose(path)
-    return took[: 1 + np.argmax(logliks > (peak if abs(logliks[-1] - peak) < 0.01 else logliks.max()) - 0.01)].sum()
+    if took.sum() > PATIENCE or abs(logliks[-1] - peak) < 0.01:
+        return min(took.sum(), PATIENCE)
+    return took[: 1 + np.argmax(logliks > logliks.max() - 0.01)].sum()
 
 
 def maximum():
     """statsmodels and the single fit get the first realization. canonjax runs with its defaults."""
-    table("Experiment", "statsmodels", "In a batch of 256", "Ratio", "One fit", "Ratio", "Compile")
+    table("Experiment", "statsmodels", "In a batch of 128", "Ratio", "One fit", "Ratio", "Compile")
     for k, system in SYSTEMS.items():
-        ys = simulated(system, 256)
+        ys = simulated(system, 128)
         cold, batch, fits = cold_and_warm(partial(cj.fit_batch, ys, system.form), 1)
         single, each = cold_and_warm(partial(cj.fit, ys[0], system.form))[1], batch / len(ys)
         peer = statsmodels_seconds(system, ys[0], cj.fit(ys[0], system.form, start="stationary", offset=False).loglik)
         times = f"{each * 1e3:.1f} ms", f"{peer / each:.0f}x", f"{single * 1e3:.0f} ms", f"{peer / single:.0f}x"
-        row(k, f"{peer:.1f} s", *times, f"{cold - batch:.0f} s")
+        row(k, f"{'over ' * int(peer >= PATIENCE)}{peer:.1f} s", *times, f"{cold - batch:.0f} s")
         assert fits.converged.mean() > 0.99
     print(f"\nPeak memory, peers included: {peak_gigabytes():.1f} GB.\n")
 

@@ -85,7 +85,7 @@ def fit_batch(
         )
     inits = as_inits(init, len(records))
     job = _job(records, form, method, inits, start, offset, delay, optimizer, max_iter, tol, keep_path)
-    width = _chunk_width(job.method.layout)
+    width = _chunk_width(job.method)
 
     def solve_block(runs: range) -> tuple[list[Row], dict[int, str]]:
         reasons = {}
@@ -210,17 +210,18 @@ def _preferring(found: dict[int, np.ndarray], starter: Starter, which: list[int]
     return np.array([found.get(i, values) for i, values in zip(which, starter(which), strict=True)])
 
 
-def _chunk_width(layout: Layout) -> int:
-    """It depends on the form and the back end alone, so that a run's result does not depend on its batch."""
+def _chunk_width(method: Method) -> int:
+    """It never depends on the batch's size, so that neither does a run's result."""
+    layout = method.layout
     if jax.default_backend() != "cpu":
         return int(np.clip(1 << (2**25 // layout.size**2).bit_length() >> 2, 1, 2048))
-    return 8 if layout.size < 150 else 1
+    return 1 if layout.size >= 150 else 16 if isinstance(method, PlainEM) else 8
 
 
 def _blocks(records: Records, width: int) -> list[range]:
     """Enough runs to keep the chunks full, yet few enough that the cores share the work and memory stays small."""
     values = max(records.lengths) * (len(records.labels.outputs) + len(records.labels.inputs) + 1)
-    size = max(1, min(_BLOCK_VALUES // values, max(16 * width, 16)), width * (jax.default_backend() != "cpu"))
+    size = max(1, min(_BLOCK_VALUES // values, 16 * width), min(16 * _BLOCK_VALUES // values, width))
     count = -(-len(records) // size)
     edges = np.linspace(0, len(records), count + count % 2 * (len(records) >= 4 * width) + 1).astype(int).tolist()
     return [range(first, last) for first, last in itertools.pairwise(edges)]

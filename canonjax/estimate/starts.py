@@ -29,6 +29,7 @@ class Recipe(NamedTuple):
     refit: bool = False
     shrink: float = 1.0  # scales the poles
     process: float = 0.5  # the share of the innovations put down to process noise, where S = 0
+    radius: float = np.inf  # a bound on the poles
     matched: bool = False  # whether that split is then moved to keep the estimate's gain
 
 
@@ -57,7 +58,8 @@ def stages_for(method: Method, problems: Sequence[Problem]) -> list[list[Starter
     usual, weak = (_OWN_STAGES.get(form.kind, stages) for stages in (_STAGES, _WEAK_STAGES))
     stages = [list(zip(*pair, strict=True)) for pair in zip(usual, weak, strict=True)]
     if not method.agreeing:
-        stages = [[recipe] for stage in stages for recipe in stage]
+        # It would also be slow to leave a long memory that chance has put into its one start.
+        stages = [[(one, other and other._replace(radius=0.7))] for stage in stages for one, other in stage]
     return [[functools.partial(_starts, method.layout, problems, recipe) for recipe in stage] for stage in stages]
 
 
@@ -107,8 +109,8 @@ def _group_starts(
     else:
         found, level = _realization(layout, problems, recipe, pair)
         theta, K, Sigma_e, state_cov = _in_form(layout, _in_units(found, units, recipe.shrink), level, units)
-    if layout.start == "stationary":
-        theta = _stabilised(layout, theta)
+    if (radius := min(recipe.radius, 0.999 if layout.start == "stationary" else np.inf)) < np.inf:
+        theta = _within(layout, theta, radius)
     noise = split_noise(layout, theta, K, Sigma_e, recipe.process)
     if recipe.matched:
         noise = matched_noise(layout, theta, K, Sigma_e, noise)
@@ -187,10 +189,10 @@ def with_fixed_entries(layout: Layout, theta: np.ndarray, moment: np.ndarray) ->
     return result
 
 
-def _stabilised(layout: Layout, theta: np.ndarray) -> np.ndarray:
-    """The free entries of F shrunk until it is stable, if that can make it so."""
+def _within(layout: Layout, theta: np.ndarray, radius: float) -> np.ndarray:
+    """The free entries of F shrunk until its poles lie within `radius`, if that can put them there."""
     n = layout.form.order
     for step in range(12):
-        unstable = np.abs(np.linalg.eigvals(finite_or_identity(theta[:, :n, :n]))).max(-1) > 0.999
-        theta[unstable, :n, :n] *= np.where(layout.theta.free[:n, :n], 1 - 2.0 ** (step - 11), 1)
+        outside = np.abs(np.linalg.eigvals(finite_or_identity(theta[:, :n, :n]))).max(-1) > radius
+        theta[outside, :n, :n] *= np.where(layout.theta.free[:n, :n], 1 - 2.0 ** (step - 11), 1)
     return theta

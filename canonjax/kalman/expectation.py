@@ -40,12 +40,12 @@ class Expectation(NamedTuple):
 def expect_from_lags(system: System, data: LagSums, guess: Array | None = None) -> Expectation:
     """At a cost free of the records' length. Exact while `truncation` and `rounding` are small."""
     predictor = _steady_predictor(system, data.head, guess)
-    signals = _filter_lag_sums(system, predictor, data)
+    signals, errors = _filter_lag_sums(system, predictor, data)
     energy = jnp.diagonal(data.sums[0])
     sensitivity = jnp.diagonal(sandwich(predictor.output.T, predictor.gain.weight))
     sensitivity += jnp.diagonal(sandwich(predictor.drive.T, predictor.W))
     states = jnp.diagonal(predictor.W) @ jnp.abs(jnp.diagonal(signals.sums[0])[: system.order])
-    return _from_signals(system, predictor, signals, 2e-16 * (energy @ sensitivity + states))
+    return _from_signals(system, predictor, signals, errors, 2e-16 * (energy @ sensitivity + states))
 
 
 def expect_from_filter(system: System, data: Padded, lags: int, guess: Array | None = None) -> Expectation:
@@ -55,7 +55,8 @@ def expect_from_filter(system: System, data: Padded, lags: int, guess: Array | N
     x = recurrence(predictor.gain.A, predictor.x0, jnp.swapaxes(data.z @ predictor.drive.T, 0, 1))[:-1].swapaxes(0, 1)
     e = data.z @ predictor.output.T - x @ system.H.T
     signals = jnp.where(_inside(data)[..., None], jnp.concatenate([x, data.z[..., m:], e], axis=-1), 0.0)
-    return _from_signals(system, predictor, _summarise(signals, data.lengths, lags), jnp.zeros(()))
+    summary = _summarise(signals, data.lengths, lags)
+    return _from_signals(system, predictor, summary, summary.sums[1:, -m:], jnp.zeros(()))
 
 
 def expect_from_scan(system: System, data: Padded, lags: int) -> Expectation:
@@ -115,15 +116,20 @@ def _steady_predictor(system: System, head: Array, guess: Array | None) -> _Pred
     return _Predictor(gain, drive, output, W, A_powers, first, system.x0 + first.shift)
 
 
-def _filter_lag_sums(system: System, predictor: _Predictor, data: LagSums) -> LagSums:
-    """The lag sums and ends of [x; u; e] from those of z. They obey the predictor's own recursion, along the lags."""
+def _filter_lag_sums(system: System, predictor: _Predictor, data: LagSums) -> tuple[LagSums, Array]:
+    """The lag sums and ends of [x; u; e] from those of z. They obey the predictor's own recursion, along the lags.
+
+    The rows of e come again on their own: they are all that plain EM needs past lag 0, and XLA then skips the rest.
+    """
     A, drive, x0 = predictor.gain.A, predictor.drive, predictor.x0
     (lags, p), (m, n) = data.head.shape[1:], system.H.shape
     head, tail = data.head.swapaxes(0, 1), data.tail.swapaxes(0, 1)
 
+    def errors_of(x: Array, z: Array) -> Array:
+        return z[..., :m] - mm(x, system.H.T) - mm(z[..., m:], system.D.T)
+
     def signals_of(x: Array, z: Array) -> Array:
-        regressors = jnp.concatenate([x, z[..., m:]], axis=-1)
-        return jnp.concatenate([regressors, z[..., :m] - mm(regressors, system.theta[n:].T)], axis=-1)
+        return jnp.concatenate([x, z[..., m:], errors_of(x, z)], axis=-1)
 
     # Down the lags: the sums of z[k+d] x[k]', and in further rows each record's last states.
     pushes = jnp.concatenate([mm(data.sums[1:], drive.T) + mm(head.mT, x0), mm(tail, drive.T)], axis=1)
@@ -140,10 +146,14 @@ def _filter_lag_sums(system: System, predictor: _Predictor, data: LagSums) -> La
     pushes = jnp.concatenate([mm(z_signals[:-1].mT, drive.T) - mm(last.mT, after_end), mm(head, drive.T)], axis=1)
     states = recurrence(A, jnp.vstack([signals_of(xx, zx[0].T).T, x0]), pushes)
     sums = signals_of(states[:, : n + p], z_signals.mT).mT
-    return LagSums(sums, signals_of(states[:-1, n + p :], head).swapaxes(0, 1), last.swapaxes(0, 1), data.samples)
+    early = signals_of(states[:-1, n + p :], head)
+    errors = errors_of(states[1:, : n + p], z_signals[1:].mT).mT
+    return LagSums(sums, early.swapaxes(0, 1), last.swapaxes(0, 1), data.samples), errors
 
 
-def _from_signals(system: System, predictor: _Predictor, signals: LagSums, rounding: Array) -> Expectation:
+def _from_signals(
+    system: System, predictor: _Predictor, signals: LagSums, errors: Array, rounding: Array
+) -> Expectation:
     """The smoother's sums in closed form, given that the predictor forgets within the lags."""
     gain, W, first, H = predictor.gain, predictor.W, predictor.first, system.H
     (m, n), (records, lags, q), N = H.shape, signals.head.shape, signals.samples
@@ -151,7 +161,7 @@ def _from_signals(system: System, predictor: _Predictor, signals: LagSums, round
     loglik = -(N * (m * jnp.log(2 * jnp.pi) + gain.logdet) + jnp.sum(gain.weight * square[-m:, -m:]) + first.cost) / 2
 
     # Expected sums for [r; x; u; e], in which r and e count with minus their covariances.
-    r_signals = jnp.tensordot(mm(pull.T, predictor.powers), signals.sums[1:, -m:], ((0, 1), (0, 1)))
+    r_signals = jnp.tensordot(mm(pull.T, predictor.powers), errors, ((0, 1), (0, 1)))
     cross = mm(A.T, r_signals[:, -m:], pull.T)
     ends = records * (W - first.W) if system.P0 is None else records * W - first.r.T @ first.r
     rr = stein(A.T, cross + cross.T + sandwich(pull, square[-m:, -m:]) + ends, lags // 2) - N * W
