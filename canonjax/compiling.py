@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from canonjax.devices import platform
+
 # XLA's newer code generator takes twice as long over such programs, and its libraries and threads cost more to call
 # than they save. None of these changes a result.
 _CPU_OPTIONS = {
@@ -19,17 +21,13 @@ _CPU_OPTIONS = {
 
 def small_jit(function: Callable, **options: Any) -> Callable:
     """Only for functions that are never called under another JAX transformation."""
-    return jax.jit(function, compiler_options=_accepted_options(jax.default_backend()), **options)
+    jitted = functools.cache(lambda backend: jax.jit(function, compiler_options=_accepted_options(backend), **options))
+    return functools.wraps(function)(lambda *arguments: jitted(platform())(*arguments))
 
 
 def compiled(**options: Any) -> Callable[[Callable], Callable]:
-    """`small_jit` as a decorator, which leaves JAX's back end alone until the first call."""
-
-    def decorate(function: Callable) -> Callable:
-        jitted = functools.cache(lambda: small_jit(function, **options))
-        return functools.wraps(function)(lambda *arguments: jitted()(*arguments))
-
-    return decorate
+    """`small_jit` as a decorator."""
+    return functools.partial(small_jit, **options)
 
 
 @functools.cache

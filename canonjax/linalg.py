@@ -1,6 +1,7 @@
 """Linear algebra on small matrices. Every trick that depends on the size or the back end lives here."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from canonjax.arrays import Array
+from canonjax.devices import platform
 
 # Below these sizes a call into BLAS or LAPACK costs more than the arithmetic, and XLA fuses plain sums instead.
 _UNROLLED_INNER = 12
@@ -98,8 +100,7 @@ def one_by_one(function: Callable) -> Callable:
 
     @functools.wraps(function)
     def chosen(*arguments: Any) -> Any:
-        on_cpu = jax.default_backend() == "cpu"
-        return (jax.custom_batching.sequential_vmap(function) if on_cpu else function)(*arguments)
+        return (jax.custom_batching.sequential_vmap(function) if platform() == "cpu" else function)(*arguments)
 
     return chosen
 
@@ -134,6 +135,22 @@ def recurrence(A: Array, first: Array, drive: Array) -> Array:
     """The rows x[0] = first, x[k + 1] = x[k] A' + drive[k], stacked: one more than `drive` has."""
     last, states = lax.scan(lambda x, push: (mm(x, A.T) + push, x), first, drive)
     return jnp.concatenate([states, last[None]])
+
+
+def long_recurrence(A: Array, first: Array, drive: Array) -> Array:
+    """The same. A step costs an accelerator microseconds, so there the blocks of a record go side by side."""
+    if platform() == "cpu":
+        return recurrence(A, first, drive)
+    return recurrence_in_blocks(A, first, drive)
+
+
+def recurrence_in_blocks(A: Array, first: Array, drive: Array) -> Array:
+    size = math.isqrt(len(drive)) + 1
+    blocks = jnp.pad(drive, [(0, size * size - len(drive))] + [(0, 0)] * first.ndim).reshape(size, size, *first.shape)
+    blocks = blocks.swapaxes(0, 1)
+    from_rest = lax.scan(lambda x, push: (mm(x, A.T) + push, None), jnp.zeros_like(blocks[0]), blocks)[0]
+    firsts = recurrence(powers(A, size + 1)[-1], first, from_rest[:-1])
+    return recurrence(A, firsts, blocks[:-1]).swapaxes(0, 1).reshape(-1, *first.shape)[: len(drive) + 1]
 
 
 def powers(A: Array, count: int) -> Array:

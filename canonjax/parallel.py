@@ -9,12 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import jax
+from canonjax import devices
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_worker = threading.local()
+
+class _Worker(threading.local):
+    cancelled: threading.Event | None = None
+    has_core = False
+    device: Any = None
+
+
+_worker = _Worker()
 
 
 class Cancelled(Exception):
@@ -26,21 +33,34 @@ def cores() -> int:
 
 
 def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """The results in order. Inside another parallel_map it runs in place, as the cores are taken."""
-    if len(items) < 2 or hasattr(_worker, "cancelled"):
-        return [_unless_cancelled(function, item) for item in items]
-    chosen = jax.default_device.value
-    devices = [chosen] if chosen else jax.local_devices()
-    cancelled, turns = threading.Event(), itertools.cycle(devices)
+    """The results in order, from the host's cores. Inside another parallel_map it runs in place, as they are taken."""
+    _stop_if_cancelled()
+    if len(items) < 2 or _worker.has_core:
+        with devices.on_host():
+            return [_unless_cancelled(function, item) for item in items]
+    hosts = devices.host_devices()
+    return _in_threads(function, items, hosts, max(cores(), len(hosts)), has_core=True)
+
+
+def accelerator_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """The results in order. Each accelerator is the default device of one thread, which may use parallel_map."""
+    accelerators = devices.accelerators()
+    return _in_threads(function, items, accelerators, len(accelerators), has_core=False)
+
+
+def _in_threads(
+    function: Callable[[Item], Result], items: Sequence[Item], places: list[Any], threads: int, has_core: bool
+) -> list[Result]:
+    cancelled, turns = threading.Event(), itertools.cycle(places)
 
     def enlist() -> None:
-        _worker.cancelled, _worker.device = cancelled, next(turns)
+        _worker.cancelled, _worker.has_core, _worker.device = cancelled, has_core, next(turns)
 
     def work(item: Item) -> Result:
-        with jax.default_device(_worker.device if len(jax.local_devices()) > 1 else None):
+        with devices.on_device(_worker.device):
             return _unless_cancelled(function, item)
 
-    pool = ThreadPoolExecutor(min(len(items), max(cores(), len(devices))), initializer=enlist)
+    pool = ThreadPoolExecutor(threads, initializer=enlist)
     try:
         with single_threaded_blas():
             return list(pool.map(work, items))
@@ -52,7 +72,7 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
     """On small matrices BLAS's own threads only spin, and take the cores from the work."""
-    if hasattr(_worker, "cancelled"):
+    if _worker.cancelled:
         yield
     else:
         with _thread_pools().limit(limits=1, user_api="blas"):
@@ -68,6 +88,10 @@ def _thread_pools() -> Any:
 
 
 def _unless_cancelled(function: Callable[[Item], Result], item: Item) -> Result:
-    if hasattr(_worker, "cancelled") and _worker.cancelled.is_set():
-        raise Cancelled
+    _stop_if_cancelled()
     return function(item)
+
+
+def _stop_if_cancelled() -> None:
+    if _worker.cancelled and _worker.cancelled.is_set():
+        raise Cancelled

@@ -8,54 +8,56 @@ import jax
 import numpy as np
 
 from canonjax.estimate.method import Method
+from canonjax.estimate.pool import concatenate, put, take
 from canonjax.estimate.result import Trace
-from canonjax.estimate.runs import Run
+from canonjax.estimate.runs import Runs
 from canonjax.estimate.status import Status
 from canonjax.forms.layout import Layout
 from canonjax.kalman.system import System
 from canonjax.model import Model
 
-Row = dict[str, Any]
+# The arrays of a Fit by name, with a leading axis.
+Fields = dict[str, Any]
 
 
-def row_of(run: Run, dt: float | None, delay: Sequence[int]) -> Row:
-    """One run's fields of a Fit."""
-    state, problem, method = run.state, run.problem, run.method
-    if state.status == Status.BAD_START:
-        return failed_row(method, Status.BAD_START, dt, delay, run.keep_path)
-    y_mean, u_mean = problem.scaling.y_mean, problem.scaling.u_mean
-    system, params = state.point.system, method.values(state.point.x, y_mean)
-    loglik, seconds, points = zip(*(run.history[k] for k in sorted(run.history)), strict=True)
+def fields_of(runs: Runs, best: np.ndarray, dt: float | None, delay: Sequence[int]) -> Fields:
+    state, method, problems = take(runs.state, best), runs.method, runs.problems
+    y_mean, u_mean = (np.array([getattr(p.scaling, name) for p in problems]) for name in ("y_mean", "u_mean"))
+    loglik, seconds, points = runs.history.of(best, state.iterations, method.keep_path * state.point.x.shape[1])
     path = None
-    if run.keep_path:
-        systems = _systems_along(method, np.array(points), problem.variances)
-        path = _model(systems, y_mean, u_mean, dt, delay)
-    return {
-        "model": _model(system, y_mean, u_mean, dt, delay), "loglik": state.point.loglik, "params": params,
-        "code": state.status, "iterations": state.iterations, "remaining": state.remaining,
-        "trace": Trace(np.array(loglik), np.array(seconds), path), "start_cost": state.point.start_cost,
-        "observations": problem.observations,
+    if method.keep_path:
+        systems = _systems_along(method, points, np.array([problem.variances for problem in problems]))
+        path = _model(systems, y_mean[:, None], u_mean[:, None], dt, delay)
+    fields = {
+        "model": _model(state.point.system, y_mean, u_mean, dt, delay), "loglik": state.point.loglik,
+        "params": method.values(state.point.x, y_mean), "code": state.status, "iterations": state.iterations,
+        "remaining": state.remaining, "trace": Trace(loglik, seconds, path), "start_cost": state.point.start_cost,
+        "observations": np.array([problem.observations for problem in problems]),
     }  # fmt: skip
+    if (failed := state.status == Status.BAD_START).any():
+        put(fields, failed, failed_fields(method, Status.BAD_START, 1, dt, delay))
+    return fields
 
 
-def failed_row(method: Method, code: Status, dt: float | None, delay: Sequence[int], keep_path: bool) -> Row:
+def failed_fields(method: Method, code: Status, count: int, dt: float | None, delay: Sequence[int]) -> Fields:
     layout, nan = method.layout, np.full(1, np.nan)
-    model = _model(method.blank_system(), nan.repeat(layout.outputs), nan.repeat(layout.inputs), dt, delay)
-    path = jax.tree.map(lambda leaf: leaf[None], model) if keep_path else None
-    return {
+    model = _model(method.blank_state.point.system, nan.repeat(layout.outputs), nan.repeat(layout.inputs), dt, delay)
+    path = jax.tree.map(lambda leaf: leaf[None], model) if method.keep_path else None
+    row = {
         "model": model, "loglik": np.nan, "params": nan.repeat(len(layout.names)), "code": int(code), "iterations": 0,
         "remaining": np.nan, "trace": Trace(nan, np.zeros(1), path), "start_cost": np.nan, "observations": 0,
     }  # fmt: skip
+    return jax.tree.map(lambda leaf: np.repeat([leaf], count, axis=0), row)
 
 
-def stack_rows(rows: Sequence[Row]) -> Row:
-    """Rows as a batch. A finished run's trace repeats its last entry."""
-    longest = np.arange(max(len(row["trace"].loglik) for row in rows))
+def joined(parts: Sequence[Fields]) -> Fields:
+    """One batch. A finished run's trace repeats its last entry."""
+    longest = np.arange(max(part["trace"].loglik.shape[1] for part in parts))
 
-    def extended(row: Row) -> Row:
-        return row | {"trace": jax.tree.map(lambda leaf: leaf[np.minimum(longest, len(leaf) - 1)], row["trace"])}
+    def extended(part: Fields) -> Fields:
+        return part | {"trace": take(part["trace"], np.s_[:, np.minimum(longest, part["trace"].loglik.shape[1] - 1)])}
 
-    return jax.tree.map(lambda *leaves: np.array(leaves), *map(extended, rows))
+    return concatenate([*map(extended, parts)])
 
 
 def _model(system: System, y_mean: np.ndarray, u_mean: np.ndarray, dt: float | None, delay: Sequence[int]) -> Model:
@@ -69,12 +71,14 @@ def _model(system: System, y_mean: np.ndarray, u_mean: np.ndarray, dt: float | N
 
 
 def _systems_along(method: Method, points: np.ndarray, variances: np.ndarray) -> System:
-    values = method.values(points, np.zeros(len(variances)))
-    padded = np.pad(values, ((0, -len(values) % 64), (0, 0)), mode="edge").reshape(-1, 64, values.shape[1])
-    parts = [_systems(method.layout, part, variances) for part in padded]
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[: len(values)], *parts)
+    """`points` has axes for the runs and their iterations."""
+    count, length, _ = points.shape
+    values = method.values(points.reshape(count * length, -1), np.zeros(variances.shape[1]))
+    pieces = np.minimum(np.arange(-(-len(values) // 64) * 64), len(values) - 1).reshape(-1, 64)
+    systems = concatenate([_systems(method.layout, values[rows], variances[rows // length]) for rows in pieces])
+    return jax.tree.map(lambda leaf: np.array(leaf)[: len(values)].reshape(count, length, *leaf.shape[1:]), systems)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _systems(layout: Layout, values: np.ndarray, variances: np.ndarray) -> System:
-    return jax.vmap(layout.system_of_values, (0, None))(values, variances)
+    return jax.vmap(layout.system_of_values)(values, variances)

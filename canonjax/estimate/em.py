@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from canonjax.arrays import Array
-from canonjax.estimate.method import Limits, Method, Point, State, Trace, choose, first_that_holds, judge_trial
+from canonjax.estimate.method import Limits, Method, Point, State, Steps, choose, first_that_holds, judge_trial
 from canonjax.estimate.objective import curvature, expect_at, fault, first_guess, remaining_gain, score
 from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
@@ -79,7 +79,12 @@ class PlainEM(Method):
 
     rowwise: bool = False
     default_max_iter = 500
-    agreeing = 0  # it stops too far from a maximum for starts to be compared
+    reaches_maxima = False
+    chunk_width = 16
+
+    @property
+    def size(self) -> int:
+        return len(self.layout.names)
 
     @property
     def round_length(self) -> int:
@@ -91,19 +96,19 @@ class PlainEM(Method):
     def values(self, x: np.ndarray, y_mean: np.ndarray) -> np.ndarray:
         return self.layout.uncentred(x, y_mean)
 
-    def fresh_memory(self, x: np.ndarray) -> Any:
-        return np.zeros(len(x))  # the step to the next trial point
+    def fresh_memory(self) -> Any:
+        return np.zeros(self.size)  # the step to the next trial point
 
-    def advance(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
+    def advance(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Steps]:
         before = state.point.objective
-        state, trace = self.iterate(lambda state: self._step(route, state, data, limits), state)
+        state, steps = self.iterate(lambda state: self._step(route, state, data, limits), state)
         # Small steps do not show convergence, but large ones show its absence, and save the assessment.
         flat = (state.status == Status.RUNNING.value) & (state.point.objective - before < limits.tol)
         ended = (state.status == Status.LIMIT.value) & (limits.tol > 0)
         status = first_that_holds(((flat | ended) & (limits.tol > 0), Status.TO_ASSESS), otherwise=state.status)
-        return state._replace(status=status), trace
+        return state._replace(status=status), steps
 
-    def assess(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
+    def assess(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Steps]:
         def measure(point: Point, data: Data) -> Array:
             x = self.layout.coordinates(point.x)
             system, expected = expect_at(self.layout, route, data, x, point.P)
@@ -114,7 +119,7 @@ class PlainEM(Method):
         status = first_that_holds(
             (remaining < limits.tol, Status.CONVERGED), (state.iterations >= limits.max_iter, Status.LIMIT)
         )
-        return state._replace(status=status, remaining=remaining), self.empty_trace(state)
+        return state._replace(status=status, remaining=remaining), self.no_steps()
 
     def _step(self, route: Route, state: State, data: Data, limits: Limits) -> State:
         x = state.point.x + state.memory

@@ -8,6 +8,7 @@ import numpy as np
 
 from canonjax.arrays import Array
 from canonjax.compiling import compiled
+from canonjax.devices import on_host
 from canonjax.estimate.entries import Linearised, entry_shapes, linearise
 from canonjax.estimate.problem import Problem, Route
 from canonjax.estimate.sensitivity import free_of_the_start, record_information
@@ -55,6 +56,7 @@ def error_bars_of(fit: "Fit") -> ErrorBars:
         return _error_bars(layout, params[i], problem, independent)
 
     with (
+        on_host(),
         single_threaded_blas(),
         progress_bar("error bars", len(runs), " runs", len(runs) > 1 and fit.source.progress) as bar,
     ):

@@ -15,7 +15,7 @@ import optax
 from jax import lax
 
 from canonjax.arrays import Array
-from canonjax.estimate.method import Limits, Method, Point, State, Trace, choose, first_that_holds
+from canonjax.estimate.method import Limits, Method, Point, State, Steps, choose, first_that_holds
 from canonjax.estimate.objective import (
     curvature,
     divide,
@@ -57,7 +57,7 @@ class Gradient(Method):
     optimizer: Any = None
     by_e_step: bool = False  # take the E-step's score instead: what method="em" does for a large model
     default_max_iter = 5000
-    agreeing = 1
+    first_status = Status.TO_ASSESS
 
     @property
     def round_length(self) -> int:
@@ -67,15 +67,12 @@ class Gradient(Method):
     def transformation(self) -> Any:
         return _LBFGS if self.optimizer is None else optax.with_extra_args_support(self.optimizer)
 
-    def fresh_memory(self, x: np.ndarray) -> Memory:
-        zero = np.zeros(len(x))
+    def fresh_memory(self) -> Memory:
+        zero, axes = np.zeros(self.size), np.eye(self.size)
         optimizer_state = jax.tree.map(np.asarray, self.transformation.init(zero))
-        return Memory(x, np.eye(len(x)), zero, zero, optimizer_state, zero * np.nan, np.float64(-np.inf), np.int64(0))
+        return Memory(zero, axes, zero, zero, optimizer_state, zero * np.nan, np.float64(-np.inf), np.int64(0))
 
-    def begin(self, x: np.ndarray, iterations: int = 0) -> State:
-        return super().begin(x, iterations)._replace(status=np.int64(Status.TO_ASSESS))
-
-    def advance(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
+    def advance(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Steps]:
         anchor, axes, guess, samples = state.memory.anchor, state.memory.axes, state.point.P, _samples(data)
 
         def loss_of(x: Array, expected: Expectation) -> Array:
@@ -92,9 +89,9 @@ class Gradient(Method):
             return loss_of(x, expected), -score(self.layout, data, x, expected) @ axes / samples
 
         evaluate = loss_and_score if self.by_e_step else jax.value_and_grad(loss)
-        state, trace = self.iterate(lambda state: self._step(loss, evaluate, route, state, data, limits), state)
+        state, steps = self.iterate(lambda state: self._step(loss, evaluate, route, state, data, limits), state)
         status = first_that_holds((state.status == Status.RUNNING.value, Status.TO_ASSESS), otherwise=state.status)
-        return state._replace(status=status), trace
+        return state._replace(status=status), steps
 
     def _step(
         self, loss: Callable, evaluate: Callable, route: Route, state: State, data: Data, limits: Limits
@@ -121,9 +118,9 @@ class Gradient(Method):
         memory = choose(accepted, advanced, memory._replace(update=memory.update / 2))
         return State(choose(accepted, trial, state.point), status, iterations, state.remaining, state.blocked, memory)
 
-    def assess(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
+    def assess(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Steps]:
         state = one_by_one(lambda *arguments: self._assess(route, *arguments))(state, data, limits)
-        return state, self.trace_of(state)
+        return state, self.steps_of(state)
 
     def _assess(self, route: Route, state: State, data: Data, limits: Limits) -> State:
         x, memory, first = state.point.x, state.memory, jnp.isneginf(state.point.objective)

@@ -37,7 +37,10 @@ def custom_basis(layout: Layout, found: Realization) -> np.ndarray:
 
 
 def plain_theta(layout: Layout, units: np.ndarray, variant: int) -> tuple[np.ndarray, np.ndarray]:
-    """Theta with mild dynamics of the right size, different for each variant, and a covariance for the state."""
+    """Theta with mild dynamics of the right size, different for each variant, and a covariance for the state.
+
+    `units` has a row for each problem.
+    """
     n, m, slots = layout.form.order, layout.outputs, layout.theta
     states = _state_scales(layout, units)
     shape = np.random.default_rng(variant).uniform(-1, 1, slots.fixed.shape)
@@ -45,19 +48,20 @@ def plain_theta(layout: Layout, units: np.ndarray, variant: int) -> tuple[np.nda
     shape[range(n), range(n)] += (0.3, 0.9)[variant % 2] * np.linspace(1, 0.6, n)
     shape[n:, :n] = shape[n:, :n] * 0.2 + 0.5 if variant < 2 else shape[n:, :n]
     shape[n:, n:] = 0
-    scaled = shape * np.concatenate([states, units[:m]])[:, None] / np.concatenate([states, units[m:]])
-    return slots.fill(slots.read(scaled)), np.diag(states**2)
+    scaled = shape * np.hstack([states, units[:, :m]])[..., None] / np.hstack([states, units[:, m:]])[:, None]
+    return slots.fill(slots.read(scaled)), states[..., None] ** 2 * np.eye(n)
 
 
 def _state_scales(layout: Layout, units: np.ndarray) -> np.ndarray:
     """Each state's size, passed down from the outputs along the fixed entries; else from a fixed Q or B."""
     n, m, fixed = layout.form.order, layout.outputs, np.abs(layout.theta.fixed)
-    sizes = np.concatenate([np.zeros(n), units[:m]])
+    sizes = np.hstack([np.zeros((len(units), n)), units[:, :m]])
     for _ in range(n):
-        for row, state in np.argwhere((fixed[:, :n] > 0) & (sizes[:, None] > 0) & (sizes[:n] == 0)):
-            sizes[state] = sizes[row] / fixed[row, state]
-    driven = fixed[:n, n:] @ units[m:] + (0 if layout.is_innovations else np.sqrt(np.diagonal(layout.noise.fixed)[:n]))
-    return np.where(sizes[:n] > 0, sizes[:n], np.where(driven > 0, driven, 1.0))
+        for row, state in np.argwhere((fixed[:, :n] > 0) & (sizes[0, :, None] > 0) & (sizes[0, :n] == 0)):
+            sizes[:, state] = sizes[:, row] / fixed[row, state]
+    noise = 0 if layout.is_innovations else np.sqrt(np.diagonal(layout.noise.fixed)[:n])
+    driven = (fixed[:n, n:] * units[:, None, m:]).sum(-1) + noise
+    return np.where(sizes[:, :n] > 0, sizes[:, :n], np.where(driven > 0, driven, 1.0))
 
 
 def scattered_guesses(layout: Layout, values: np.ndarray, variant: int) -> np.ndarray:

@@ -1,7 +1,8 @@
 """What the methods of fitting have in common: the state of a run, and a round of iterations."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -48,11 +49,11 @@ class Limits(NamedTuple):
     max_iter: Array
 
 
-class Trace(NamedTuple):
+class Steps(NamedTuple):
     """The points of one round. Only the last `filled` are in use."""
 
     loglik: Array
-    x: Array
+    x: Array  # empty unless the path is kept
     iteration: Array
     filled: Array
 
@@ -62,8 +63,17 @@ class Method:
     """Hashable, so that its rounds are compiled once."""
 
     layout: Layout
+    keep_path: bool = field(default=False, kw_only=True)
     default_max_iter: ClassVar[int]
-    agreeing: ClassVar[int]  # how many starts must end at the best maximum before no more are tried
+    reaches_maxima: ClassVar[bool] = True  # if not, its starts cannot be compared, and it takes the first that works
+    is_thorough: ClassVar[bool] = False  # whether it goes on to further starts after one has converged
+    first_status: ClassVar[Status] = Status.RUNNING
+    chunk_width: ClassVar[int] = 8  # how many runs of a batch go together on a CPU
+
+    @property
+    def size(self) -> int:
+        """How many parameters of its own it has."""
+        return self.layout.size
 
     @property
     def round_length(self) -> int:
@@ -77,59 +87,54 @@ class Method:
     def values(self, x: np.ndarray, y_mean: np.ndarray) -> np.ndarray:
         return self.layout.values(x, y_mean)
 
-    def fresh_memory(self, x: np.ndarray) -> Any:
+    def fresh_memory(self) -> Any:
         raise NotImplementedError
 
-    def advance(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
+    def advance(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Steps]:
         """One round, for one run."""
         raise NotImplementedError
 
-    def assess(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
+    def assess(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Steps]:
         """Settle a run whose status is TO_ASSESS."""
         raise NotImplementedError
 
-    def blank_system(self) -> System:
+    @cached_property
+    def blank_state(self) -> State:
+        """Of a run that is about to begin, without its parameters and its memory."""
         n, m, r, start = self.layout.form.order, self.layout.outputs, self.layout.inputs, self.layout.start
         square = np.full((n, n), np.nan)
-        return System(
+        system = System(
             np.full((n + m, n + r + 1), np.nan), np.full((n + m, n + m), np.nan), square[0],
             square if start in ("stationary", "estimated") else None, square if start == "diffuse" else None,
         )  # fmt: skip
+        nan, never = np.float64(np.nan), np.int64(0)
+        point = Point(np.full(self.size, nan), system, square, square, nan, np.float64(-np.inf), nan)
+        return State(point, np.int64(self.first_status), never, np.float64(np.inf), never, None)
 
-    def begin(self, x: np.ndarray, iterations: int = 0) -> State:
-        system, nan = self.blank_system(), np.float64(np.nan)
-        point = Point(x, system, system.F, system.F, nan, np.float64(-np.inf), nan)
-        status = np.int64(Status.RUNNING)
-        return State(point, status, np.int64(iterations), np.float64(np.inf), np.int64(0), self.fresh_memory(x))
-
-    def resume(self, state: State) -> State:
-        """The state from which a run goes on by another route."""
-        return self.begin(state.point.x, state.iterations)
-
-    def iterate(self, step: Callable[[State], State], state: State) -> tuple[State, Trace]:
+    def iterate(self, step: Callable[[State], State], state: State) -> tuple[State, Steps]:
         """Step until the round or the run is over."""
 
-        def body(carry: tuple[State, Trace]) -> tuple[State, Trace]:
+        def body(carry: tuple[State, Steps]) -> tuple[State, Steps]:
             state = step(carry[0])
             return state, _appended(carry[1], state)
 
-        def under_way(carry: tuple[State, Trace]) -> Array:
+        def under_way(carry: tuple[State, Steps]) -> Array:
             return (carry[0].status == Status.RUNNING.value) & (carry[1].filled < self.round_length)
 
-        return lax.while_loop(under_way, body, (state, self.empty_trace(state)))
+        return lax.while_loop(under_way, body, (state, self.no_steps()))
 
-    def trace_of(self, state: State) -> Trace:
-        return _appended(self.empty_trace(state), state)
+    def steps_of(self, state: State) -> Steps:
+        return _appended(self.no_steps(), state)
 
-    def empty_trace(self, state: State) -> Trace:
-        rows = self.round_length
-        return Trace(jnp.zeros(rows), jnp.zeros((rows, len(state.point.x))), jnp.zeros(rows, int), jnp.zeros((), int))
+    def no_steps(self) -> Steps:
+        rows, kept = self.round_length, self.size * self.keep_path
+        return Steps(jnp.zeros(rows), jnp.zeros((rows, kept)), jnp.zeros(rows, int), jnp.zeros((), int))
 
 
-def _appended(trace: Trace, state: State) -> Trace:
-    entry = (state.point.loglik, state.point.x, state.iterations)
-    loglik, x, iteration = (jnp.concatenate([old[1:], new[None]]) for old, new in zip(trace[:3], entry, strict=True))
-    return Trace(loglik, x, iteration, trace.filled + 1)
+def _appended(steps: Steps, state: State) -> Steps:
+    entry = (state.point.loglik, state.point.x[: steps.x.shape[1]], state.iterations)
+    loglik, x, iteration = (jnp.concatenate([old[1:], new[None]]) for old, new in zip(steps[:3], entry, strict=True))
+    return Steps(loglik, x, iteration, steps.filled + 1)
 
 
 def choose(condition: Array, if_true: Any, if_false: Any) -> Any:

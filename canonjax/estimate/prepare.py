@@ -9,7 +9,7 @@ from canonjax.estimate.gaps import fill_gaps, redraw_gaps
 from canonjax.estimate.screening import unfit_reason
 from canonjax.records import driving_inputs
 
-__all__ = ["Scaling", "fill_gaps", "scaled_pieces", "scaling_of", "standardise", "unfit_reason"]
+__all__ = ["Scaling", "fill_gaps", "scaled", "scaled_pieces", "scaling_of", "standardise", "unfit_reason"]
 
 _PIECE = 1 << 14  # samples worked on at once
 _MOST_REDRAW_LAGS = 8
@@ -26,14 +26,11 @@ class Scaling(NamedTuple):
 
 
 def standardise(
-    ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool = True, delay: Any = (), *, fill: bool = True,
-    u_offset: np.ndarray | None = None,
-) -> tuple[list[np.ndarray], Scaling]:  # fmt: skip
+    ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool = True, delay: Any = (), *, fill: bool = True
+) -> tuple[list[np.ndarray], Scaling]:
     """Each record as z, of shape (N_i, m + r + 1), and their shared scaling. `fill=False` keeps the gaps as NaN."""
     scaling = scaling_of(ys, us, offset)
-    if u_offset is not None:
-        scaling = scaling._replace(u_mean=u_offset)
-    return [_scaled(y, u, scaling, () if delay is None else delay, fill) for y, u in zip(ys, us, strict=True)], scaling
+    return [scaled(y, u, scaling, () if delay is None else delay, fill) for y, u in zip(ys, us, strict=True)], scaling
 
 
 def scaling_of(ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool) -> Scaling:
@@ -50,13 +47,13 @@ def scaled_pieces(
     for y, u in zip(ys, us, strict=True):
         for first in range(0, len(y) - overlap, _PIECE):
             span = slice(max(first - max(delay, default=0), 0), first + _PIECE + overlap)
-            z = _scaled(y[span], u[span], scaling, delay, fill)[first - span.start :]
+            z = scaled(y[span], u[span], scaling, delay, fill)[first - span.start :]
             if fill and (missing := np.isnan(y[first : span.stop])).any():
                 z = redraw_gaps(z, missing, min(overlap // 2 + 1, _MOST_REDRAW_LAGS))
             yield z
 
 
-def _scaled(y: np.ndarray, u: np.ndarray, scaling: Scaling, delay: Sequence[int], fill: bool) -> np.ndarray:
+def scaled(y: np.ndarray, u: np.ndarray, scaling: Scaling, delay: Sequence[int], fill: bool = True) -> np.ndarray:
     m = y.shape[1]
     z = np.empty((len(y), m + u.shape[1] + 1))
     # Channel by channel: NumPy is slow along a short last axis.

@@ -1,13 +1,12 @@
 """One estimation problem, and the cheapest route by which its E-step is exact."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from canonjax.arrays import Array
-from canonjax.estimate.prepare import scaling_of, standardise
+from canonjax.estimate.prepare import Scaling, scaled, scaling_of
 from canonjax.kalman.expectation import Expectation, Padded, expect_from_filter, expect_from_lags, expect_from_scan
 from canonjax.kalman.lags import LagSums, compress
 from canonjax.kalman.system import System
@@ -38,34 +37,60 @@ class Data(NamedTuple):
     y_mean: Array
 
 
+class Survey(NamedTuple):
+    """What a pass over complete records has found already."""
+
+    scaling: Scaling
+    variances: np.ndarray
+    summary: LagSums
+    is_weakly_predictable: bool
+
+
+class _remembered:
+    """Python 3.11's cached_property holds one lock for all instances, which would keep the cores waiting."""
+
+    def __init__(self, function: Callable) -> None:
+        self.function = function
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        return vars(instance).setdefault(self.function.__name__, self.function(instance))
+
+
 class Problem:
     """The records of one system."""
 
     def __init__(
         self, ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool, delay: Sequence[int],
-        u_offset: np.ndarray | None = None,
+        u_offset: np.ndarray | None = None, survey: Survey | None = None,
     ) -> None:  # fmt: skip
         self.ys, self.us, self.delay, self.lengths = ys, us, delay, [len(y) for y in ys]
-        self.standardised, self.scaling = standardise(ys, us, offset, delay, u_offset=u_offset)
+        if survey:
+            self.scaling, self.variances, self.summary, self.is_weakly_predictable = survey
+        else:
+            self.scaling = scaling_of(ys, us, offset)
+            self.variances = (self.scaling if offset else scaling_of(ys, us, True)).y_scale ** 2
+        if u_offset is not None:
+            self.scaling = self.scaling._replace(u_mean=u_offset)
         self.units = np.concatenate([self.scaling.y_scale, self.scaling.u_scale, [1.0]])
-        missing = sum(int(np.isnan(y).sum()) for y in ys)
-        self.has_gaps, self.observations = missing > 0, sum(y.size for y in ys) - missing
-        self.variances = self.scaling.y_scale**2 if offset else scaling_of(ys, us, True).y_scale ** 2
+        missing = 0 if survey else sum(int(np.isnan(y).sum()) for y in ys)
+        self.has_gaps, self.observations = missing > 0, sum(self.lengths) * len(self.variances) - missing
         self.is_long = sum(self.lengths) > _QUICK_SCAN
         self.first_route = self.route(0)
         self._data: dict[Any, Data] = {}
 
-    @cached_property
+    @_remembered
+    def standardised(self) -> list[np.ndarray]:
+        """With gaps filled."""
+        return [scaled(y, u, self.scaling, self.delay) for y, u in zip(self.ys, self.us, strict=True)]
+
+    @_remembered
     def summary(self) -> LagSums:
-        """Of the standardised records, with gaps filled."""
+        """Of the standardised records."""
         return compress(self.standardised, LADDER[0])
 
-    @cached_property
+    @_remembered
     def is_weakly_predictable(self) -> bool:
-        """Whether the outputs' squared correlations with the past, less what chance gives, sum to under a half each."""
-        sums, _, _, samples = self.summary
-        correlations = sums[1:, : len(self.variances), :-1] / samples
-        return bool(((correlations**2).sum((0, 2)) - correlations[:, 0].size / samples).max() < 0.5)
+        return bool(weakly_predictable(self.summary.sums, self.summary.samples, len(self.variances)))
 
     def route(self, lags: float, cancels: bool = False) -> Route:
         """The cheapest route for a filter that forgets within `lags`. `cancels`: the data's lag sums lose digits."""
@@ -99,6 +124,13 @@ class Problem:
         for i, (y, record) in enumerate(zip(self.ys, self.standardised, strict=True)):
             z[i, : len(y)], seen[i, : len(y)] = record * self.units, ~np.isnan(y)
         return Padded(z, np.array(self.lengths), seen if self.has_gaps else None)
+
+
+def weakly_predictable(sums: np.ndarray, samples: float, outputs: int) -> np.ndarray:
+    """Whether the outputs' squared correlations with the past, less what chance gives, sum to under a half each."""
+    correlations = sums[..., 1:, :outputs, :-1] / samples
+    terms = correlations.shape[-3] * correlations.shape[-1]
+    return ((correlations**2).sum((-3, -1)) - terms / samples).max(-1) < 0.5
 
 
 def lags_needed(A: np.ndarray) -> float:

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
-from canonjax.estimate.method import Limits, Method, Point, State, Trace, choose, first_that_holds, judge_trial
+from canonjax.estimate.method import Limits, Method, Point, State, Steps, choose, first_that_holds, judge_trial
 from canonjax.estimate.objective import (
     LEAST_DAMPING,
     Curvature,
@@ -62,18 +62,18 @@ class Memory(NamedTuple):
 @dataclass(frozen=True)
 class Scoring(Method):
     default_max_iter = 1000
-    agreeing = 2
+    is_thorough = True
 
     @property
     def round_length(self) -> int:
         return 8
 
-    def fresh_memory(self, x: np.ndarray) -> Memory:
-        vector, square, zero, never = np.zeros(len(x)), np.zeros((len(x), len(x))), np.float64(0), np.int64(0)
+    def fresh_memory(self) -> Memory:
+        vector, square, zero, never = np.zeros(self.size), np.zeros((self.size,) * 2), np.float64(0), np.int64(0)
         local = Local(vector, Curvature(square, square, vector, zero), square, np.False_, np.float64(_FIRST_DAMPING))
         return Memory(local, vector, zero, np.int64(_NO_DETOURS), np.float64(-np.inf), never, never)
 
-    def advance(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Trace]:
+    def advance(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Steps]:
         return self.iterate(lambda state: self._step(route, state, data, limits), state)
 
     def _step(self, route: Route, state: State, data: Data, limits: Limits) -> State:

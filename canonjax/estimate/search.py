@@ -1,12 +1,14 @@
-"""The best of several starts, for each of some problems."""
+"""The best of several starts, for each of some problems. Arrays have a row a problem and a column a start."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from canonjax.estimate.method import Limits, Method
 from canonjax.estimate.problem import LADDER, Problem
-from canonjax.estimate.runs import Run, advance
+from canonjax.estimate.runs import Runs
 from canonjax.estimate.status import Status
 
 # Gives a row of starting values for each of the problems with these indices.
@@ -20,70 +22,63 @@ _AFFORDABLE = 150
 
 
 def search(
-    method: Method, problems: Sequence[Problem], stages: Sequence[Sequence[Starter]], limits: Limits, width: int,
-    keep_path: bool = False, each_round: Callable[[], object] = lambda: None,
-) -> list[Run]:  # fmt: skip
-    """Each problem's best run. A problem goes on to the next stage of starts until enough agree."""
-    runs: list[list[Run]] = [[] for _ in problems]
+    method: Method, problems: Sequence[Problem], stages: Sequence[Sequence[Starter]], limits: Limits,
+    batched: bool = False, accelerator: Any = None, each_round: Callable[[], object] = lambda: None,
+) -> tuple[Runs, np.ndarray]:  # fmt: skip
+    """All runs, and each problem's best. A problem goes on to the next stage of starts until enough agree."""
+    runs = Runs(method, problems, limits, sum(map(len, stages)), max(map(len, stages)), batched, accelerator)
+    weak, long, complete = np.array([(p.is_weakly_predictable, p.is_long, not p.has_gaps) for p in problems]).T
+    narrow_peaks = weak & long & complete & (not method.layout.form.prior)
+    unsettled, columns = np.arange(len(problems)), itertools.count()
     for stage in stages:
-        unsettled = [i for i, own in enumerate(runs) if not _settled(own, method)]
-        for starter in stage if unsettled else ():
-            for i, x in zip(unsettled, method.parameters(starter(unsettled)), strict=True):
-                if not runs[i] or np.isfinite(x).all():
-                    runs[i].append(Run(method, problems[i], x, keep_path))
-        while active := [run for i in unsettled for run in runs[i] if run.under_way]:
-            advance(active, limits, width)
-            unsettled = [i for i in unsettled if _drop_needless(runs[i])]
+        for starter, column in zip(stage, columns, strict=False):
+            x = method.parameters(starter(unsettled.tolist()))
+            usable = np.isfinite(x).all(1) | (column == 0)
+            runs.begin(runs.grid[unsettled[usable], column], x[usable])
+        while runs.advance():
+            _drop_needless(runs, narrow_peaks)
             each_round()
-    return [_best(own) for own in runs]
+        unsettled = unsettled[~_settled(runs, runs.grid[unsettled], (weak | ~long)[unsettled])]
+        if not len(unsettled):
+            break
+    return runs, _best(runs, runs.grid)
 
 
-def _best(runs: list[Run]) -> Run:
+def _objectives(runs: Runs, grid: np.ndarray) -> np.ndarray:
+    return np.fmax(runs.state.point.objective[grid], -np.inf)
+
+
+def _best(runs: Runs, grid: np.ndarray) -> np.ndarray:
     """The highest; or the first that converged, if it is as good as that."""
-    highest = max(runs, key=lambda run: (run.state.status != Status.DROPPED, run.objective))
-    close = (run for run in runs if run.state.status == Status.CONVERGED and run.objective > highest.objective - 1e-3)
-    return next(close, highest)
+    status, objective, rows = runs.state.status[grid], _objectives(runs, grid), np.arange(len(grid))
+    highest = np.lexsort((-objective, status == Status.DROPPED, status == Status.UNUSED))[:, 0]
+    close = (status == Status.CONVERGED) & (objective > objective[rows, highest, None] - 1e-3)
+    return grid[rows, np.where(close.any(1), close.argmax(1), highest)]
 
 
-def _settled(runs: list[Run], method: Method) -> bool:
-    if not runs or (best := _best(runs)).objective == -np.inf:
-        return False
-    if not method.agreeing:
-        return True
-    sparse = best.problem.is_weakly_predictable or not best.problem.is_long
-    if method.agreeing > 1 and sparse and best.state.iterations > _LONG_CLIMB and method.layout.size < _AFFORDABLE:
-        return False
-    agreeing = sum(run.objective > best.objective - _AGREEMENT for run in runs)
-    return best.state.status == Status.CONVERGED and agreeing >= method.agreeing
+def _settled(runs: Runs, grid: np.ndarray, sparse: np.ndarray) -> np.ndarray:
+    method, best = runs.method, _best(runs, grid)
+    height = _objectives(runs, best)
+    if not method.reaches_maxima:
+        return height > -np.inf
+    flat = sparse & (runs.state.iterations[best] > _LONG_CLIMB) & (method.layout.size < _AFFORDABLE)
+    agreed = (_objectives(runs, grid) > height[:, None] - _AGREEMENT).sum(1) >= (2 if method.is_thorough else 1)
+    return (runs.state.status[best] == Status.CONVERGED) & agreed & ~(flat & method.is_thorough)
 
 
-def _stop(run: Run) -> None:
-    if run.under_way:
-        run.state = run.state._replace(status=np.int64(Status.DROPPED))
-
-
-def _drop_needless(runs: list[Run]) -> bool:
-    """Stop the runs that will add nothing. Whether any is still under way."""
-    leader = max(run.objective for run in runs)
+def _drop_needless(runs: Runs, narrow_peaks: np.ndarray) -> None:
+    """Stop the runs that will add nothing."""
+    state = runs.state
+    busy = (state.status[runs.grid] >= Status.RUNNING).any(1)
+    grid = runs.grid[busy]
+    status, objective = state.status[grid], _objectives(runs, grid)
+    leader = objective.max(1, keepdims=True)
     # Of the runs that are closing in on the leader's maximum, one is enough to finish.
-    closing = [run for run in runs if run.objective > leader - _AGREEMENT and run.state.remaining < 2 * _AGREEMENT]
-    closing.sort(key=lambda run: (run.state.status == Status.DROPPED, -run.objective))
-    for run in closing[1:] + [run for run in runs if run.objective < leader and _is_hopeless(run, leader)]:
-        _stop(run)
-    return any(run.under_way for run in runs)
-
-
-def _is_hopeless(run: Run, leader: float) -> bool:
-    """Whether at its recent pace the run would not catch up. Or it trails, and chases a narrow peak at great cost."""
-    latest = run.history[max(run.history)][0] if run.history else -np.inf
-    if (
-        not run.problem.has_gaps
-        and run.problem.is_weakly_predictable
-        and run.route.lags > LADDER[1]
-        and run.problem.is_long
-    ):
-        return latest < leader - _AGREEMENT and not run.method.layout.form.prior
-    earlier = run.history.get(int(run.state.iterations) - 2 * run.method.round_length)
-    if earlier is None or run.objective == -np.inf:
-        return False
-    return run.objective + 10 * (abs(latest - earlier[0]) + _AGREEMENT) < leader
+    closing = (objective > leader - _AGREEMENT) & (state.remaining[grid] < 2 * _AGREEMENT)
+    closing[np.arange(len(grid)), np.lexsort((-objective, status == Status.DROPPED, ~closing))[:, 0]] = False
+    # A run that trails is hopeless if at its recent pace it would not catch up, or if it chases a narrow peak.
+    latest, earlier = runs.history.recent(grid, state.iterations[grid])
+    slow = (objective > -np.inf) & (objective + 10 * (np.abs(latest - earlier) + _AGREEMENT) < leader)
+    chasing = narrow_peaks[busy, None] & (runs.lags[grid] > LADDER[1])
+    hopeless = (objective < leader) & np.where(chasing, ~(latest >= leader - _AGREEMENT), slow)
+    state.status[grid[(closing | hopeless) & (status >= Status.RUNNING)]] = Status.DROPPED

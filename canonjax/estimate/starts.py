@@ -2,8 +2,8 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from canonjax.forms.basis import basis_for
 from canonjax.forms.layout import Layout
 from canonjax.kalman.lags import LagSums
 from canonjax.kalman.system import System
+from canonjax.parallel import parallel_map
+
+_TOGETHER = 256  # problems whose starts are made at once
 
 
 class Recipe(NamedTuple):
@@ -57,7 +60,7 @@ def stages_for(method: Method, problems: Sequence[Problem]) -> list[list[Starter
     form = method.layout.form
     usual, weak = (_OWN_STAGES.get(form.kind, stages) for stages in (_STAGES, _WEAK_STAGES))
     stages = [list(zip(*pair, strict=True)) for pair in zip(usual, weak, strict=True)]
-    if not method.agreeing:
+    if not method.reaches_maxima:
         # It would also be slow to leave a long memory that chance has put into its one start.
         stages = [[(one, other and other._replace(radius=0.7))] for stage in stages for one, other in stage]
     return [[functools.partial(_starts, method.layout, problems, recipe) for recipe in stage] for stage in stages]
@@ -67,31 +70,49 @@ def _starts(
     layout: Layout, problems: Sequence[Problem], recipes: tuple[Recipe | None, ...], which: list[int]
 ) -> np.ndarray:
     """`recipes` are for the usual data, and for the weakly predictable. None gives a row of NaN."""
-    groups = defaultdict(list)
-    for row, i in enumerate(which):
-        pairs, recipe = _horizons(layout, problems[i]), recipes[problems[i].is_weakly_predictable]
-        if recipe:
-            groups[recipe, pairs[recipe.horizon % len(pairs) * (recipe.method != "plain")] if pairs else None].append(
-                row
-            )
+    kinds = [_recipe_and_horizon(layout, problems[i], recipes[problems[i].is_weakly_predictable]) for i in which]
     values = np.full((len(which), len(layout.names)), np.nan)
-    with np.errstate(all="ignore"):
-        for (recipe, pair), rows in groups.items():
-            values[rows] = _group_starts(layout, [problems[which[row]] for row in rows], recipe, pair)
+    _by_kind(lambda kind, own: _group_starts(layout, own, *kind), [problems[i] for i in which], kinds, values)
     return values
 
 
-def first_guess_of_poles(layout: Layout, problem: Problem) -> np.ndarray:
+def first_guess_of_poles(layout: Layout, problems: Sequence[Problem]) -> np.ndarray:
+    def poles(pair: tuple[int, int], own: list[Problem]) -> np.ndarray:
+        return np.linalg.eigvals(np.nan_to_num(_realization(layout, own, Recipe(), pair)[0].F))
+
+    found = np.zeros((len(problems), layout.form.order), complex)
+    _by_kind(poles, problems, [next(iter(_horizons(layout, problem)), None) for problem in problems], found)
+    return found
+
+
+def _by_kind(function: Callable, problems: Sequence[Problem], kinds: Sequence[Any], out: np.ndarray) -> None:
+    """Fill the rows of `out` by function(kind, problems of that kind), on all cores. A kind of None is left out."""
+    groups = defaultdict(list)
+    for row, kind in enumerate(kinds):
+        groups[kind].append(row)
+
+    def fill(rows: list[int]) -> None:
+        with np.errstate(all="ignore"):
+            out[rows] = function(kinds[rows[0]], [problems[row] for row in rows])
+
+    groups.pop(None, None)
+    parallel_map(fill, [rows[i : i + _TOGETHER] for rows in groups.values() for i in range(0, len(rows), _TOGETHER)])
+
+
+def _recipe_and_horizon(layout: Layout, problem: Problem, recipe: Recipe | None) -> tuple | None:
+    if recipe is None:
+        return None
     pairs = _horizons(layout, problem)
-    with np.errstate(all="ignore"):
-        F = _realization(layout, [problem], Recipe(), pairs[0])[0].F[0] if pairs else np.zeros((1, 1))
-    return np.linalg.eigvals(np.nan_to_num(F))
+    return recipe, pairs[recipe.horizon % len(pairs) * (recipe.method != "plain")] if pairs else None
 
 
 def _horizons(layout: Layout, problem: Problem) -> list[tuple[int, int]]:
     lengths = problem.lengths
     widest = min(sorted(lengths)[len(lengths) // 2], LADDER[0])
-    return horizons(layout.form.order, layout.outputs, layout.inputs, sum(lengths), widest, len(lengths))
+    return _known_horizons(layout.form.order, layout.outputs, layout.inputs, sum(lengths), widest, len(lengths))
+
+
+_known_horizons = functools.lru_cache(maxsize=256)(horizons)
 
 
 def _group_starts(
@@ -104,7 +125,7 @@ def _group_starts(
         if pair and (strong := [i for i, problem in enumerate(problems) if not problem.is_weakly_predictable]):
             errors[strong] = _realization(layout, [problems[i] for i in strong], Recipe(), pair)[0].Sigma_e
         Sigma_e = units[:, :m, None] * errors * units[:, None, :m]
-        theta, state_cov = map(np.array, zip(*(plain_theta(layout, own, recipe.horizon) for own in units), strict=True))
+        theta, state_cov = plain_theta(layout, units, recipe.horizon)
         K = np.zeros((count, n, m))
     else:
         found, level = _realization(layout, problems, recipe, pair)

@@ -11,6 +11,7 @@ class Status(IntEnum):
     BAD_DATA = 4
     DIVERGED = 5
     DROPPED = 6  # in favour of another start, so never a result
+    UNUSED = 7  # a start that was not needed
     # States of a run that is still under way.
     RUNNING = 10
     TO_ASSESS = 11

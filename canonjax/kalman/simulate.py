@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from canonjax.arrays import Array, as_count, is_traced
+from canonjax.devices import platform
 from canonjax.kalman.prior import known_start, with_prior
 from canonjax.kalman.problem import given_inputs, system_of
 from canonjax.kalman.results import Axes, Simulation
 from canonjax.kalman.roots import root
 from canonjax.kalman.system import System
-from canonjax.linalg import mm, mv, recurrence
+from canonjax.linalg import long_recurrence, mm, mv
 from canonjax.model import Model, require_one_model
 from canonjax.records import Labels, driving_inputs, is_frame
 
@@ -73,11 +74,11 @@ def _simulate(system: System, y_offset: Array, keys: Array, inputs: Array) -> tu
         shape = len(noise) + len(noise) % 2, 16 * (steps // 16 + 1)
         draws = jax.random.normal(key, shape, jnp.float32)[: len(noise)].astype(float)
         pushes = jnp.einsum("jk,ij->ki", draws, noise)[:steps] + mm(inputs[run % len(inputs)], system.theta[:, n:].T)
-        x = recurrence(system.F, (system.x0 + mv(start, draws[:n, -1]))[None], pushes[:-1, None, :n])[:, 0]
+        x = long_recurrence(system.F, (system.x0 + mv(start, draws[:n, -1]))[None], pushes[:-1, None, :n])[:, 0]
         return mm(x, system.H.T) + pushes[:, n:] + y_offset, x
 
     runs = keys, jnp.arange(len(keys))
-    if jax.default_backend() == "cpu":  # one run at a time stays in the cache
+    if platform() == "cpu":  # one run at a time stays in the cache
         y, x = jax.lax.map(lambda run: one_run(*run), runs)
     else:
         y, x = jax.vmap(one_run)(*runs)

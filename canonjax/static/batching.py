@@ -7,6 +7,8 @@ from typing import Any
 import jax
 from jax.custom_batching import sequential_vmap
 
+from canonjax.devices import platform
+
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """jit, with keyword arguments static. On a CPU, vmap becomes a compiled loop over the problems.
@@ -16,13 +18,13 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @functools.cache
-    def specialised(**options: Any) -> Callable[..., Any]:
+    def specialised(backend: str, **options: Any) -> Callable[..., Any]:
         plain = functools.partial(function, **options)
-        if jax.default_backend() != "cpu":
+        if backend != "cpu":
             return jax.jit(plain)
         # sequential_vmap has no reverse mode, so derivatives go round it.
         looped = jax.custom_jvp(sequential_vmap(lambda *arrays: plain(*arrays)))
         looped.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
         return jax.jit(looped)
 
-    return lambda *arrays, **options: specialised(**options)(*arrays)
+    return lambda *arrays, **options: specialised(platform(), **options)(*arrays)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from canonjax.arrays import as_count
+from canonjax.devices import platform
 from canonjax.estimate.result import Fit, Source, Trace
 from canonjax.estimate.uncertainty import ErrorBars
 from canonjax.kalman.simulate import run_keys, simulate_runs
@@ -34,7 +35,7 @@ def as_runs(runs: Any) -> int:
 def chunk_size(model: Model, steps: int, parameters: int) -> int:
     """How many runs fit in a modest amount of memory."""
     values = steps * model.n_outputs + 2 * parameters**2
-    most = _CHUNK_RUNS if jax.default_backend() == "cpu" else 8 * _CHUNK_RUNS
+    most = _CHUNK_RUNS if platform() == "cpu" else 8 * _CHUNK_RUNS
     return int(np.clip(most // _CHUNK_RUNS * _CHUNK_VALUES // values, 2, most))
 
 
@@ -47,6 +48,8 @@ def split(span: range, size: int) -> list[range]:
 def simulated_outputs(model: Model, steps: int, key: Any, runs: range, u: Any) -> np.ndarray:
     """These runs of `simulate(model, steps, key=key, u=u, runs=...)`, from one compiled shape."""
     together = _SIMULATED_TOGETHER if steps * model.order < 1 << 19 else 1
+    if platform() != "cpu":
+        together = int(np.clip(_CHUNK_VALUES // (steps * model.order), 1, _CHUNK_RUNS))
     ys = np.empty((len(runs), steps, model.n_outputs))
 
     def fill(first: int) -> None:
@@ -54,7 +57,8 @@ def simulated_outputs(model: Model, steps: int, key: Any, runs: range, u: Any) -
         ys[first : first + together] = np.asarray(simulate_runs(model, steps, keys, u).y)[: len(runs) - first]
 
     fill(0)  # compiles for all
-    parallel_map(fill, range(together, len(runs), together))
+    # An accelerator's random numbers differ from the host's in their last digits.
+    list((parallel_map if platform() == "cpu" else map)(fill, range(together, len(runs), together)))
     ys.flags.writeable = False  # so that a fit need not copy it
     return ys
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from canonjax.arrays import Array, as_choice, as_count
+from canonjax.devices import on_host
 from canonjax.estimate.entries import Entries, Linearised, linearise
 from canonjax.estimate.error_bars import require_size
 from canonjax.estimate.sensitivity import free_of_the_start
@@ -80,7 +81,7 @@ def bound_at(
     inputs, repeats = _inputs(model, u, steps, experiments)
     values = true_values(layout, model, own)
     point = _started(linearise(layout, values, output_scale(model) ** 2), model, start)
-    with single_threaded_blas(), np.errstate(all="ignore"):
+    with on_host(), single_threaded_blas(), np.errstate(all="ignore"):
         information = with_prior(
             layout, repeats * free_of_the_start(lambda at: fisher_information(at, inputs), point, steps)
         )

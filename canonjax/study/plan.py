@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from canonjax.arrays import as_choice, as_count
-from canonjax.estimate.fit import METHODS, fit_batch
+from canonjax.estimate.fit import fit_batch
 from canonjax.estimate.initial import as_inits
+from canonjax.estimate.job import METHODS
 from canonjax.estimate.result import Fit
 from canonjax.forms.form import Form
 from canonjax.forms.layout import STARTS

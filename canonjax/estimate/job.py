@@ -1,0 +1,89 @@
+"""The options of a fit, checked, and the reasons to refuse its data."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from canonjax.arrays import as_choice, as_count, as_float
+from canonjax.estimate.em import PlainEM, require_m_step
+from canonjax.estimate.method import Limits, Method
+from canonjax.estimate.objective import is_large
+from canonjax.estimate.prepare import unfit_reason
+from canonjax.estimate.scoring import Scoring
+from canonjax.forms.form import Form
+from canonjax.forms.layout import STARTS, Layout, layout_of
+from canonjax.model import Model, as_delay
+from canonjax.records import Labels, Records
+
+METHODS = ("em", "em-plain", "em-rowwise", "gradient")
+DEFAULT_TOL = 1e-4
+MOST_PARAMETERS = 12_000
+
+
+class Job(NamedTuple):
+    method: Method
+    limits: Limits
+    dt: float | None
+    delay: tuple[int, ...]
+
+
+def job_of(
+    records: Records, form: Form, method: str, inits: list[Model], start: str, offset: bool, delay: Any,
+    optimizer: Any, max_iter: int | None, tol: float | None, keep_path: bool,
+) -> Job:  # fmt: skip
+    """The options, checked."""
+    m, r = len(records.labels.outputs), len(records.labels.inputs)
+    if m > sum(records.lengths):
+        raise ValueError(unfit_reason(records.y, records.u, records.labels))
+    if not isinstance(form, Form):
+        raise ValueError(f"form must come from canonjax.forms, such as forms.free(order); found {form!r}")
+    if (form.order + m) * (form.order + r) > 25 * MOST_PARAMETERS:
+        raise ValueError(f"{form.order} states, {m} outputs and {r} inputs are above the limit on a model's size")
+    start = "diffuse" if as_choice("start", start, (*STARTS, "auto")) == "auto" else start
+    chosen = _method(as_choice("method", method, METHODS), layout_of(form, m, r, bool(offset), start), optimizer)
+    if chosen.layout.size > MOST_PARAMETERS:
+        raise ValueError(
+            f"the form has {chosen.layout.size} free parameters, above the limit of {MOST_PARAMETERS}: "
+            'lower the order, or use noise="diagonal-R"'
+        )
+    if tol is not None and not (np.ndim(tol) == 0 and 0 <= as_float("tol", tol) < np.inf):
+        raise ValueError(f"tol must be a number of nats, zero or more; found {tol!r}")
+    max_iter = chosen.default_max_iter if max_iter is None else as_count("max_iter", max_iter, least=0)
+    limits = Limits(np.float64(DEFAULT_TOL if tol is None else tol), np.int64(max_iter))
+    delay = as_delay(inits[0].delay if delay is None and inits and inits[0].n_inputs == r else delay, r)
+    if max(delay, default=0) >= max(records.lengths):
+        raise ValueError(f"delay is {max(delay)} samples, expected less than the record's {max(records.lengths)}")
+    chosen = dataclasses.replace(chosen, keep_path=bool(keep_path))
+    return Job(chosen, limits, _sampling_time(form, records.labels, inits), delay)
+
+
+def _method(name: str, layout: Layout, optimizer: Any) -> Method:
+    if name == "gradient" or (name == "em" and optimizer is None and is_large(layout)):
+        from canonjax.estimate.gradient import Gradient  # optax is slow to import
+
+        if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+            raise ValueError(f"optimizer must be an optax optimizer, such as optax.adam(0.01); found {optimizer!r}")
+        return Gradient(layout, optimizer, by_e_step=name == "em")
+    if optimizer is not None:
+        raise ValueError(f'optimizer is given, but method is {name!r}: it is used only by method="gradient"')
+    if name == "em":
+        return Scoring(layout)
+    require_m_step(layout)
+    return PlainEM(layout, rowwise=name == "em-rowwise")
+
+
+def _sampling_time(form: Form, labels: Labels, inits: list[Model]) -> float | None:
+    return form.dt or labels.dt or (inits[0].dt if inits else None)
+
+
+def refusal(job: Job, ys: Any, us: Any, labels: Labels, has_init: bool) -> str | None:
+    layout = job.method.layout
+    n, m, r = layout.form.order, layout.outputs, layout.inputs
+    if reason := unfit_reason(ys, us, labels, order=n, offset=layout.offset):
+        return reason
+    needed = min(len(layout.names), 2 * n * m + r * (n + m) + m * (m + 1) // 2 + m * layout.offset)
+    values = sum(y.size - int(np.isnan(y).sum()) for y in ys)
+    if not (has_init or layout.form.prior) and values <= needed + n:
+        return f"y has too few samples: {values} values, expected more than {needed + n} for {layout.form!r}"
+    return None

@@ -1,0 +1,153 @@
+"""A round of iterations for many runs: in narrow chunks on the host's cores, and in wide ones on an accelerator.
+
+On the host a run's arithmetic never depends on which others share its chunk.
+"""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from canonjax import devices
+from canonjax.compiling import small_jit
+from canonjax.estimate.method import Limits, Method, State, Steps
+from canonjax.estimate.pool import DevicePool, Pool, concatenate, filled_up, stack, take
+from canonjax.estimate.problem import LADDER, Problem, Route
+from canonjax.estimate.status import Status
+from canonjax.parallel import cores, parallel_map
+
+_WIDEST = 8192
+# A round on an accelerator takes about as long as this many runs take on one core.
+_RUNS_A_CORE = 16
+_STORED_AT_ONCE = 1024
+
+
+class Group(NamedTuple):
+    """Runs that take the same compiled round."""
+
+    route: Route
+    assess: bool
+    runs: np.ndarray
+    owners: np.ndarray  # their problems
+    slots: np.ndarray  # where their methods' memories are kept
+    state: State  # without those
+
+    def chunks(self, width: int) -> list["Group"]:
+        spans = (slice(first, first + width) for first in range(0, len(self.runs), width))
+        return [Group(self.route, self.assess, *take(self[2:], span)) for span in spans]
+
+
+class Outcome(NamedTuple):
+    runs: np.ndarray
+    state: State
+    steps: Steps
+    clock: np.ndarray  # when each run's round began and ended
+
+
+class Rounds:
+    """It keeps the runs' memories, which are large. With an `accelerator`, they and the lag sums stay on that."""
+
+    def __init__(
+        self, method: Method, problems: Sequence[Problem], limits: Limits, slots: int, batched: bool, accelerator: Any
+    ) -> None:
+        self.method, self.problems, self.limits, self.accelerator = method, problems, limits, accelerator
+        self.width = host_width(method) if batched else 1
+        self.fresh = method.fresh_memory()
+        self.memory: Any = DevicePool(self.fresh, slots, accelerator) if accelerator else Pool(self.fresh, slots)
+        self.data: dict[Route, tuple[DevicePool, np.ndarray]] = {}  # with which problems are in it
+
+    def forget(self, slots: np.ndarray) -> None:
+        self.memory.fill(slots, self.fresh)
+
+    def advance(self, groups: list[Group]) -> Outcome:
+        wide = [group for group in groups if self._is_wide(group)]
+        narrow = [group for group in groups if not self._is_wide(group)]
+        for group in wide:
+            self._upload(group.route, group.owners)
+        jobs: list[Callable[[], Outcome]] = [functools.partial(self._on_accelerator, wide)] if wide else []
+        for group in narrow:
+            width = self.width if group.route == Route("lags", LADDER[0]) and not group.assess else 1
+            whole = group._replace(state=group.state._replace(memory=self.memory.fetch(group.slots)))
+            jobs += [functools.partial(self._on_host, chunk, width) for chunk in whole.chunks(width)]
+        outcomes = parallel_map(lambda job: job(), jobs)
+        if narrow:
+            own = concatenate(outcomes[bool(wide) :])
+            self.memory.store(np.concatenate([group.slots for group in narrow]), own.state.memory)
+            outcomes[bool(wide) :] = [own._replace(state=own.state._replace(memory=None))]
+        return concatenate(outcomes)
+
+    def _is_wide(self, group: Group) -> bool:
+        """Routes along the record itself take too many small steps for an accelerator."""
+        return bool(self.accelerator) and group.route.kind == "lags" and len(group.runs) >= _RUNS_A_CORE * cores()
+
+    def _on_host(self, chunk: Group, width: int) -> Outcome:
+        kernel, began = _compiled(self.method, chunk.route, chunk.assess, width), time.perf_counter()
+        data = [self.problems[i].data(chunk.route) for i in filled_up(chunk.owners, width)]
+        if width == 1:
+            result = kernel(take(chunk.state, 0), data[0], self.limits)
+            return _outcome(chunk, jax.tree.map(lambda leaf: np.asarray(leaf)[None], result), began)
+        return _outcome(chunk, kernel(_widened(chunk.state, width), stack(data), self.limits), began)
+
+    def _on_accelerator(self, groups: list[Group]) -> Outcome:
+        outcomes = []
+        for group in groups:
+            width, (data, _) = self._accelerator_width(group.route), self.data[group.route]
+            kernel = _compiled(self.method, group.route, group.assess, width)
+            for chunk in group.chunks(width):
+                began, memory = time.perf_counter(), self.memory.gather(filled_up(chunk.slots, width))
+                state = _widened(chunk.state, width)._replace(memory=memory)
+                with devices.on_device(self.accelerator):
+                    state, steps = kernel(state, data.gather(filled_up(chunk.owners, width)), self.limits)
+                self.memory.scatter(chunk.slots, state.memory, width)
+                outcomes.append(_outcome(chunk, jax.device_get((state._replace(memory=None), steps)), began))
+        return concatenate(outcomes)
+
+    def _accelerator_width(self, route: Route) -> int:
+        """One for each route, as each is compiled."""
+        layout = self.method.layout
+        signals = (layout.form.order + layout.outputs + layout.inputs + 1) ** 2
+        working = 8 * (20 * route.lags * signals + 30 * layout.size**2 + 8 * layout.size * signals)
+        wanted = min(self.memory.count, _WIDEST) * LADDER[0] // route.lags
+        return 1 << max(min(devices.spare_bytes(self.accelerator) // working, wanted), 2).bit_length() - 1
+
+    def _upload(self, route: Route, owners: np.ndarray) -> None:
+        if route not in self.data:
+            like, count = self.problems[owners[0]].data(route), len(self.problems)
+            self.data[route] = DevicePool(like, count, self.accelerator), np.zeros(count, bool)
+        pool, present = self.data[route]
+        missing = np.unique(owners[~present[owners]])
+        for first in range(0, len(missing), _STORED_AT_ONCE):
+            rows = missing[first : first + _STORED_AT_ONCE]
+            parts = np.array_split(rows, 1 if route.lags == LADDER[0] else min(cores(), len(rows)))
+            pool.store(rows, concatenate(parallel_map(lambda own: self._stacked_data(route, own), parts)))
+        present[missing] = True
+
+    def _stacked_data(self, route: Route, owners: np.ndarray) -> Any:
+        return stack([self.problems[i].data(route) for i in owners])
+
+
+def host_width(method: Method) -> int:
+    """It never depends on the batch's size, so that neither does a run's result."""
+    return 1 if method.layout.size >= 150 else method.chunk_width
+
+
+def _widened(state: State, width: int) -> State:
+    """Filled up with runs that have ended."""
+    count = len(state.status)
+    state = take(state, filled_up(np.arange(count), width)) if count < width else state
+    return state._replace(status=np.where(np.arange(width) < count, state.status, Status.LIMIT))
+
+
+def _outcome(chunk: Group, result: tuple[State, Steps], began: float) -> Outcome:
+    count = len(chunk.runs)
+    state, steps = jax.tree.map(lambda leaf: np.asarray(leaf)[:count], result)
+    return Outcome(chunk.runs, state, steps, np.full((count, 2), (began, time.perf_counter())))
+
+
+@functools.lru_cache(maxsize=128)
+def _compiled(method: Method, route: Route, assess: bool, width: int) -> Any:
+    one = functools.partial(method.assess if assess else method.advance, route)
+    return small_jit(one if width == 1 else jax.vmap(one, (0, 0, None)))
