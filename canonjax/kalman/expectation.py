@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.first_state import FirstState, widen
@@ -15,7 +16,7 @@ from canonjax.kalman.lags import LagSums, lag_sums
 from canonjax.kalman.riccati import steady_gain
 from canonjax.kalman.scan import Sweep, sweep
 from canonjax.kalman.system import Gain, System, innovation_covariance
-from canonjax.linalg import mm, persistence, powers, recurrence, sandwich, stein, symmetric
+from canonjax.linalg import mm, persistence, recurrence, sandwich, stein, symmetric
 
 
 class Padded(NamedTuple):
@@ -40,12 +41,12 @@ class Expectation(NamedTuple):
 def expect_from_lags(system: System, data: LagSums, guess: Array | None = None) -> Expectation:
     """At a cost free of the records' length. Exact while `truncation` and `rounding` are small."""
     predictor = _steady_predictor(system, data.head, guess)
-    signals, errors = _filter_lag_sums(system, predictor, data)
+    at_lag_0, signals = _filter_lag_sums(system, predictor, data)
     energy = jnp.diagonal(data.sums[0])
     sensitivity = jnp.diagonal(sandwich(predictor.output.T, predictor.gain.weight))
     sensitivity += jnp.diagonal(sandwich(predictor.drive.T, predictor.W))
-    states = jnp.diagonal(predictor.W) @ jnp.abs(jnp.diagonal(signals.sums[0])[: system.order])
-    return _from_signals(system, predictor, signals, errors, 2e-16 * (energy @ sensitivity + states))
+    states = jnp.diagonal(predictor.W) @ jnp.abs(jnp.diagonal(at_lag_0.square)[: system.order])
+    return _from_signals(system, predictor, at_lag_0, signals, 2e-16 * (energy @ sensitivity + states))
 
 
 def expect_from_filter(system: System, data: Padded, lags: int, guess: Array | None = None) -> Expectation:
@@ -56,7 +57,8 @@ def expect_from_filter(system: System, data: Padded, lags: int, guess: Array | N
     e = data.z @ predictor.output.T - x @ system.H.T
     signals = jnp.where(_inside(data)[..., None], jnp.concatenate([x, data.z[..., m:], e], axis=-1), 0.0)
     summary = _summarise(signals, data.lengths, lags)
-    return _from_signals(system, predictor, summary, summary.sums[1:, -m:], jnp.zeros(()))
+    r_signals = _horner(predictor.gain.A.T, mm(system.H.T, predictor.gain.weight), summary.sums[1:, -m:])
+    return _from_signals(system, predictor, _Sums(symmetric(summary.sums[0]), r_signals), summary, jnp.zeros(()))
 
 
 def expect_from_scan(system: System, data: Padded, lags: int) -> Expectation:
@@ -94,9 +96,16 @@ class _Predictor(NamedTuple):
     drive: Array
     output: Array
     W: Array
-    powers: Array
+    evidence: Array  # what a sample of z adds to the adjoint, beside what it adds through the state
     first: FirstState
     x0: Array
+
+
+class _Sums(NamedTuple):
+    """Over the records, for the signals s = [x; u; e] and the smoother's adjoint r."""
+
+    square: Array  # of s s'
+    r_signals: Array  # of r s'
 
 
 def _steady_predictor(system: System, head: Array, guess: Array | None) -> _Predictor:
@@ -106,62 +115,75 @@ def _steady_predictor(system: System, head: Array, guess: Array | None) -> _Pred
     output = jnp.hstack([jnp.eye(len(H)), -system.D])
     pull = mm(H.T, gain.weight)
     W = symmetric(stein(gain.A.T, mm(pull, H), lags // 2))
-    A_powers = powers(gain.A, lags)
-    evidence = head @ (mm(pull, output) - mm(gain.A.T, W, drive)).T
-    r0 = jnp.tensordot(evidence, A_powers, 2) - system.x0 @ W
+    evidence = mm(pull, output) - mm(gain.A.T, W, drive)
+    r0 = _horner(gain.A.T, evidence, head.transpose(1, 2, 0)).T - system.x0 @ W
     widening = system.widening
     if system.P0 is not None:
         widening = system.P0 - gain.P + (0.0 if widening is None else widening)
     first = widen(r0, W, widening)
-    return _Predictor(gain, drive, output, W, A_powers, first, system.x0 + first.shift)
+    return _Predictor(gain, drive, output, W, evidence, first, system.x0 + first.shift)
 
 
-def _filter_lag_sums(system: System, predictor: _Predictor, data: LagSums) -> tuple[LagSums, Array]:
-    """The lag sums and ends of [x; u; e] from those of z. They obey the predictor's own recursion, along the lags.
+def _filter_lag_sums(system: System, predictor: _Predictor, data: LagSums) -> tuple[_Sums, LagSums]:
+    """The sums of the signals [x; u; e] from those of z. They obey the predictor's own recursion, along the lags.
 
-    The rows of e come again on their own: they are all that plain EM needs past lag 0, and XLA then skips the rest.
+    Only the information matrix needs the second result, and without that XLA skips the way up the lags.
     """
-    A, drive, x0 = predictor.gain.A, predictor.drive, predictor.x0
+    A, drive, x0, W = predictor.gain.A, predictor.drive, predictor.x0, predictor.W
     (lags, p), (m, n) = data.head.shape[1:], system.H.shape
     head, tail = data.head.swapaxes(0, 1), data.tail.swapaxes(0, 1)
 
-    def errors_of(x: Array, z: Array) -> Array:
-        return z[..., :m] - mm(x, system.H.T) - mm(z[..., m:], system.D.T)
-
     def signals_of(x: Array, z: Array) -> Array:
-        return jnp.concatenate([x, z[..., m:], errors_of(x, z)], axis=-1)
+        errors = z[..., :m] - mm(x, system.H.T) - mm(z[..., m:], system.D.T)
+        return jnp.concatenate([x, z[..., m:], errors], axis=-1)
 
     # Down the lags: the sums of z[k+d] x[k]', and in further rows each record's last states.
-    pushes = jnp.concatenate([mm(data.sums[1:], drive.T) + mm(head.mT, x0), mm(tail, drive.T)], axis=1)
-    states = recurrence(A, jnp.zeros_like(pushes[0]), pushes[::-1])[::-1]
-    zx, after_end = states[:, :p], states[0, p:]
-    last = signals_of(states[1:, p:], tail)
-    z_signals = signals_of(zx, data.sums)
+    def down(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        rows, first = now
+        return mm(later, A.T) + mm(rows, drive.T) + mm(first.T, x0), later
 
-    cross = mm(drive, zx[0], A.T)
+    rows = jnp.concatenate([data.sums[1:], tail], axis=1)
+    firsts = jnp.pad(head, ((0, 0), (0, 0), (0, len(x0))))
+    nearest, states = lax.scan(down, jnp.zeros((rows.shape[1], n)), (rows, firsts), reverse=True)
+    zx, after_end = nearest[:p], nearest[p:]
+
+    cross = mm(drive, zx, A.T)
     ends = x0.T @ x0 - after_end.T @ after_end
     xx = symmetric(stein(A, ends + cross + cross.T + sandwich(drive, data.sums[0]), lags // 2))
+    x_signals, z_signals = signals_of(xx, zx.T), signals_of(zx, data.sums[0])
+
+    # The adjoint is r[k] = b[k] - W x[k+1], where b[k-1] = A' b[k] + evidence z[k] and b is W x at each record's end.
+    weights = jnp.hstack([predictor.evidence, mm(W, after_end.T)])
+    b_signals = signals_of(*(_horner(A.T, weights, part) for part in (states, rows)))
+    r_signals = b_signals - mm(W, mm(A, x_signals) + mm(drive, z_signals))
+    at_lag_0 = _Sums(symmetric(signals_of(x_signals.T, z_signals.T)), r_signals)
 
     # Up the lags: the sums of signals[k] x[k+d]', and in further rows each record's first states.
+    last = signals_of(states[:, p:], tail)
+    z_signals = jnp.concatenate([z_signals[None], signals_of(states[:, :p], data.sums[1:])])
     pushes = jnp.concatenate([mm(z_signals[:-1].mT, drive.T) - mm(last.mT, after_end), mm(head, drive.T)], axis=1)
-    states = recurrence(A, jnp.vstack([signals_of(xx, zx[0].T).T, x0]), pushes)
+    states = recurrence(A, jnp.vstack([x_signals.T, x0]), pushes)
     sums = signals_of(states[:, : n + p], z_signals.mT).mT
     early = signals_of(states[:-1, n + p :], head)
-    errors = errors_of(states[1:, : n + p], z_signals[1:].mT).mT
-    return LagSums(sums, early.swapaxes(0, 1), last.swapaxes(0, 1), data.samples), errors
+    return at_lag_0, LagSums(sums, early.swapaxes(0, 1), last.swapaxes(0, 1), data.samples)
+
+
+def _horner(A: Array, weights: Array, terms: Array) -> Array:
+    """The sum of A^d weights terms[d]."""
+    first = jnp.zeros((len(A), terms.shape[-1]))
+    return lax.scan(lambda total, term: (mm(A, total) + mm(weights, term), None), first, terms, reverse=True)[0]
 
 
 def _from_signals(
-    system: System, predictor: _Predictor, signals: LagSums, errors: Array, rounding: Array
+    system: System, predictor: _Predictor, at_lag_0: _Sums, signals: LagSums, rounding: Array
 ) -> Expectation:
     """The smoother's sums in closed form, given that the predictor forgets within the lags."""
     gain, W, first, H = predictor.gain, predictor.W, predictor.first, system.H
     (m, n), (records, lags, q), N = H.shape, signals.head.shape, signals.samples
-    A, pull, square = gain.A, mm(H.T, gain.weight), symmetric(signals.sums[0])
+    A, pull, (square, r_signals) = gain.A, mm(H.T, gain.weight), at_lag_0
     loglik = -(N * (m * jnp.log(2 * jnp.pi) + gain.logdet) + jnp.sum(gain.weight * square[-m:, -m:]) + first.cost) / 2
 
     # Expected sums for [r; x; u; e], in which r and e count with minus their covariances.
-    r_signals = jnp.tensordot(mm(pull.T, predictor.powers), errors, ((0, 1), (0, 1)))
     cross = mm(A.T, r_signals[:, -m:], pull.T)
     ends = records * (W - first.W) if system.P0 is None else records * W - first.r.T @ first.r
     rr = stein(A.T, cross + cross.T + sandwich(pull, square[-m:, -m:]) + ends, lags // 2) - N * W
@@ -176,7 +198,7 @@ def _from_signals(
     moments = moments.at[n + m : 2 * n + m, n + m : 2 * n + m].add(N * gain.P)
     score, second_moment = _read_moments(system, moments, first.r.sum(0), first.slope)
 
-    half = predictor.powers[lags // 2]
+    half = jnp.linalg.matrix_power(A, lags // 2)
     memory = jnp.abs(jnp.sum(sandwich(half.T, W) * (square[:n, :n] / N + gain.P + first.cov)))
     return Expectation(loglik, score, second_moment, gain, signals, first, memory + persistence(half), rounding)
 
