@@ -64,6 +64,7 @@ class Problem:
         u_offset: np.ndarray | None = None, survey: Survey | None = None,
     ) -> None:  # fmt: skip
         self.ys, self.us, self.delay, self.lengths = ys, us, delay, [len(y) for y in ys]
+        self.is_surveyed = bool(survey)
         if survey:
             self.scaling, self.variances, self.summary, self.is_weakly_predictable = survey
         else:
@@ -115,8 +116,7 @@ class Problem:
         return self._data[key]
 
     def _compressed(self, lags: int) -> LagSums:
-        sums, head, tail, samples = self.summary if lags == LADDER[0] else compress(self.standardised, lags)
-        return LagSums(sums * np.outer(self.units, self.units), head * self.units, tail * self.units, samples)
+        return in_units(self.summary if lags == LADDER[0] else compress(self.standardised, lags), self.units)
 
     def _padded(self) -> Padded:
         shape, m = (len(self.ys), padded_length(max(self.lengths))), len(self.variances)
@@ -124,6 +124,12 @@ class Problem:
         for i, (y, record) in enumerate(zip(self.ys, self.standardised, strict=True)):
             z[i, : len(y)], seen[i, : len(y)] = record * self.units, ~np.isnan(y)
         return Padded(z, np.array(self.lengths), seen if self.has_gaps else None)
+
+
+def in_units(summary: LagSums, units: np.ndarray) -> LagSums:
+    """Over any leading axes."""
+    row = units[..., None, None, :]
+    return LagSums(summary.sums * (row * row.mT), summary.head * row, summary.tail * row, summary.samples)
 
 
 def weakly_predictable(sums: np.ndarray, samples: float, outputs: int) -> np.ndarray:

@@ -17,6 +17,7 @@ from canonjax.estimate.method import Limits, Method, State, Steps
 from canonjax.estimate.pool import DevicePool, Pool, concatenate, filled_up, stack, take
 from canonjax.estimate.problem import LADDER, Problem, Route
 from canonjax.estimate.status import Status
+from canonjax.estimate.survey import stacked_data
 from canonjax.parallel import cores, parallel_map
 
 _WIDEST = 8192
@@ -54,7 +55,7 @@ class Rounds:
         self, method: Method, problems: Sequence[Problem], limits: Limits, slots: int, batched: bool, accelerator: Any
     ) -> None:
         self.method, self.problems, self.limits, self.accelerator = method, problems, limits, accelerator
-        self.width = host_width(method) if batched else 1
+        self.width = host_width(method) if batched and not accelerator else 1  # it leaves only stragglers
         self.fresh = method.fresh_memory()
         self.memory: Any = DevicePool(self.fresh, slots, accelerator) if accelerator else Pool(self.fresh, slots)
         self.data: dict[Route, tuple[DevicePool, np.ndarray]] = {}  # with which problems are in it
@@ -121,12 +122,9 @@ class Rounds:
         missing = np.unique(owners[~present[owners]])
         for first in range(0, len(missing), _STORED_AT_ONCE):
             rows = missing[first : first + _STORED_AT_ONCE]
-            parts = np.array_split(rows, 1 if route.lags == LADDER[0] else min(cores(), len(rows)))
-            pool.store(rows, concatenate(parallel_map(lambda own: self._stacked_data(route, own), parts)))
+            with devices.on_device(self.accelerator):
+                pool.store(rows, stacked_data([self.problems[i] for i in rows], route))
         present[missing] = True
-
-    def _stacked_data(self, route: Route, owners: np.ndarray) -> Any:
-        return stack([self.problems[i].data(route) for i in owners])
 
 
 def host_width(method: Method) -> int:

@@ -17,6 +17,8 @@ from canonjax.linalg import long_recurrence, mm, mv
 from canonjax.model import Model, require_one_model
 from canonjax.records import Labels, driving_inputs, is_frame
 
+_VALUES_AT_ONCE = 1 << 25
+
 
 def simulate(model: Model, steps: int, *, key: Any, u: Any = None, runs: int | None = None) -> Simulation:
     """Outputs `.y` and states `.x`, with a leading axis when `runs` is given. `P0_diffuse` is left out.
@@ -77,9 +79,7 @@ def _simulate(system: System, y_offset: Array, keys: Array, inputs: Array) -> tu
         x = long_recurrence(system.F, (system.x0 + mv(start, draws[:n, -1]))[None], pushes[:-1, None, :n])[:, 0]
         return mm(x, system.H.T) + pushes[:, n:] + y_offset, x
 
-    runs = keys, jnp.arange(len(keys))
-    if platform() == "cpu":  # one run at a time stays in the cache
-        y, x = jax.lax.map(lambda run: one_run(*run), runs)
-    else:
-        y, x = jax.vmap(one_run)(*runs)
+    # On a CPU one run at a time stays in the cache.
+    together = None if platform() == "cpu" else min(1 + _VALUES_AT_ONCE // (steps * len(noise)), len(keys))
+    y, x = jax.lax.map(lambda run: one_run(*run), (keys, jnp.arange(len(keys))), batch_size=together)
     return y, x, jnp.isfinite(y[:, -1]).all()

@@ -1,5 +1,6 @@
 """The route of large batches. Without a GPU, the CPU stands in for the accelerator."""
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ from hypothesis import strategies as st
 import canonjax as cj
 from canonjax import devices
 from canonjax.estimate import batch, rounds, survey
-from canonjax.estimate.pool import DevicePool, Pool
-from canonjax.estimate.problem import Problem
+from canonjax.estimate.pool import DevicePool, Pool, stack
+from canonjax.estimate.problem import Problem, Route
 from canonjax.linalg import recurrence_in_blocks
 
 MODEL, FORM = cj.Model(0.7, 1.0, 1.0, 1.0, B=0.5, y_offset=3.0, delay=2), cj.forms.ljung([1])
@@ -54,14 +55,23 @@ def test_a_wide_batch_gives_the_fits_of_the_host(accelerator, monkeypatch, metho
 def test_a_survey_finds_what_the_host_does(monkeypatch, offset):
     ys, u = records(7)
     ys[2, 9], ys[4] = np.nan, 3 * u[4] + 1
-    monkeypatch.setattr(survey, "_PIECE_VALUES", 3 * 500 * 3)
+    monkeypatch.setattr(survey, "_PIECE_VALUES", 3 * 500 * 2)
     surveys = survey.surveys_of(ys, u, offset, (2,))
     assert [i for i, found in enumerate(surveys) if not found] == [2, 4]
     for i in (0, 3, 5, 6):
         problem = Problem(ys[i : i + 1], u[i : i + 1], offset, (2,))
         expected = problem.scaling, problem.variances, problem.summary, problem.is_weakly_predictable
-        for found, wanted in zip(jax.tree.leaves(surveys[i]), jax.tree.leaves(expected), strict=True):
-            np.testing.assert_allclose(found, wanted, rtol=1e-11, atol=1e-10)
+        chex.assert_trees_all_close(tuple(surveys[i]), expected, rtol=1e-11, atol=1e-10)
+
+
+@pytest.mark.parametrize("lags", [64, 256])
+def test_data_stacked_on_a_device_is_that_of_each_problem(monkeypatch, lags):
+    ys, u = records(7)
+    monkeypatch.setattr(survey, "_PIECE_VALUES", 3 * 500 * 2)
+    surveys, route = survey.surveys_of(ys, u, True, (2,)), Route("lags", lags)
+    problems = [Problem(ys[i : i + 1], u[i : i + 1], True, (2,), survey=surveys[i]) for i in (6, 0, 3, 2)]
+    expected = stack([Problem(own.ys, own.us, True, (2,)).data(route) for own in problems])
+    chex.assert_trees_all_close(survey.stacked_data(problems, route), expected, rtol=1e-11, atol=1e-9)
 
 
 @given(st.lists(st.tuples(st.booleans(), st.lists(st.integers(0, 9), min_size=1, unique=True)), max_size=4))
