@@ -30,7 +30,7 @@ def thesis(runs, checked, experiments):
         ys = np.asarray(cj.simulate(system.model, 10_000, key=jax.random.key(100 + k), runs=runs).y)
         fits, from_truth = (cj.fit_batch(ys, system.form, init=init) for init in (None, system.model))
         few, autodiff = fits[:checked], partial(cj.fit_batch, ys[:checked], system.form, method="gradient")
-        polished = autodiff(init=few.model, tol=0, max_iter=120).loglik
+        polished = autodiff(init=few.model, tol=0, max_iter=300).loglik
         best = np.nanmax([polished, from_truth.loglik[:checked], autodiff().loglik], axis=0)
         shares = fits.converged, fits.loglik > from_truth.loglik - 0.01, few.loglik > best - 0.01
         gain = np.max((polished - few.loglik)[few.converged])
@@ -74,7 +74,7 @@ def random_cases(seed, shape, cases, lengths):
         yield model.replace(P0=None), form, y, u, f"case {case}: N = {N}, slowest pole {slowest}, {decibels:.0f} dB"
 
 
-def random(cases, seed, shapes, lengths, verbose):
+def random(cases, seed, shapes, lengths, polishes, verbose):
     table("States, outputs, inputs, noise", "Cases", "Reach the fit from the truth", "Converged", "Falsely so")
     for shape in shapes:
         counts = np.zeros(3, int)
@@ -82,15 +82,11 @@ def random(cases, seed, shapes, lengths, verbose):
             began = time.perf_counter()
             fit = cj.fit(y, form, u=u)
             seconds, truth = time.perf_counter() - began, cj.fit(y, form, u=u, init=model)
-            again = cj.fit(y, form, u=u, init=fit.model, tol=0, max_iter=40)
-            outcome = [
-                fit.loglik > truth.loglik - 0.01,
-                fit.converged,
-                fit.converged and again.loglik > fit.loglik + 0.01,
-            ]
-            counts += outcome
+            polish = partial(cj.fit, y, form, u=u, init=fit.model, tol=0, max_iter=40)
+            gain = max(polish(method=method).loglik for method in polishes) - fit.loglik
+            counts += [fit.loglik > truth.loglik - 0.01, fit.converged, fit.converged and gain > 0.01]
             if verbose:
-                gaps = f"truth {truth.loglik - fit.loglik:+.3f}, polish {again.loglik - fit.loglik:+.3f}"
+                gaps = f"truth {truth.loglik - fit.loglik:+.3f}, polish {gain:+.3f}"
                 print(f"{label}: {gaps}, {fit.iterations} iterations, {seconds:.1f} s, {fit.status[:30]}", flush=True)
         row(", ".join(map(str, SHAPES[shape])), cases, *counts)
 
@@ -105,9 +101,10 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shapes", type=int, nargs="+", default=range(len(SHAPES)))
     parser.add_argument("--lengths", type=int, nargs="+", default=LENGTHS)
+    parser.add_argument("--polishes", nargs="+", default=["em", "gradient"], help="40 more iterations by each")
     parser.add_argument("--verbose", action="store_true")
     given = parser.parse_args()
     if given.systems == "thesis":
         thesis(given.runs, given.checked, given.experiments)
     else:
-        random(given.cases, given.seed, given.shapes, given.lengths, given.verbose)
+        random(given.cases, given.seed, given.shapes, given.lengths, given.polishes, given.verbose)

@@ -64,7 +64,8 @@ def invert_positive(matrix: Array) -> tuple[Array, Array]:
         swept, logdet = state
         here = jnp.arange(size) == k
         pivot, column = swept[k, k], jnp.where(here, -1.0, swept[k])
-        return jnp.where(here[:, None] | here, 0.0, swept) - column[:, None] * column / pivot, logdet + jnp.log(pivot)
+        swept = jnp.where(here[:, None] | here, 0.0, swept) - column[:, None] * column * (1 / pivot)
+        return swept, logdet + jnp.log(pivot)
 
     state = matrix, jnp.zeros(())
     if size > _UNROLLED_SWEEP:

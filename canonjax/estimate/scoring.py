@@ -7,9 +7,8 @@ leaves a curved valley is not given up at once: a detour of further steps from t
 moves only if it does.
 """
 
-import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -81,8 +80,12 @@ class Scoring(Method):
         system, expected = expect_at(self.layout, route, data, x, state.point.P)
         trial = Point.at(x, system, expected, log_prior(self.layout, data, x))
         gradient = score(self.layout, data, x, expected)
-        data = data._replace(records=None)
-        return one_by_one(functools.partial(self._decide, route))(state, trial, gradient, expected, data, limits)
+
+        def decide(state: State, *evidence: Any) -> State:  # a chunk also carries runs that have ended
+            running = state.status == Status.RUNNING.value
+            return lax.cond(running, lambda: self._decide(route, state, *evidence), lambda: state)
+
+        return one_by_one(decide)(state, trial, gradient, expected, data._replace(records=None), limits)
 
     def _decide(
         self, route: Route, state: State, trial: Point, gradient: Array, expected: Expectation, data: Data,

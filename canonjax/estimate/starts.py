@@ -43,10 +43,11 @@ _STAGES: Stages = (
     (Recipe("pbsid", 0, True, process=0.8), Recipe("cca", 3, True, matched=True), Recipe("pbsid", 3), Recipe("plain")),
 )
 # Where the past says little of the outputs, long horizons mostly fit chance, and lead to narrow, spurious peaks.
+# The later starts are those that most often end elsewhere than the first two.
 _WEAK_STAGES: Stages = (
     (Recipe(horizon=2), Recipe("plain"), None),
-    (Recipe(), Recipe("plain", 2)),
-    (Recipe("pbsid", 2, process=0.8), Recipe("cca", 1, process=0.2), Recipe("plain", 4), Recipe("cca", 3)),
+    (Recipe(horizon=2, matched=True), Recipe(matched=True)),
+    (Recipe("plain", 9), Recipe("pbsid", 1, process=0.2), Recipe("plain", 10), None),
 )
 _PLAIN = [Recipe("plain", variant) for variant in range(8)]
 _OWN_STAGES: dict[str, Stages] = {
