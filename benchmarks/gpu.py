@@ -10,10 +10,11 @@ from functools import partial
 
 import jax
 import numpy as np
-from timing import cold_and_warm, peak_gigabytes, row, table
+from timing import cold_and_warm, peak_gigabytes, row, seconds, table
 
 import canonjax as cj
 from canonjax.parallel import cores
+from canonjax.study.chunks import simulated_outputs
 
 HAS_GPU = jax.default_backend() != "cpu"
 METHODS = {
@@ -24,26 +25,41 @@ METHODS = {
 
 def on_cpu(call):
     with jax.default_device(jax.devices("cpu")[0]):
-        return cold_and_warm(call, 1)
+        return seconds(call)
+
+
+def compiled_cases(k, given):
+    """For each method: the call, the records, and the time of a first batch that compiles what they need."""
+    system, runs = cj.thesis.experiment(k), given.runs if HAS_GPU else given.host_runs
+    ys = simulated_outputs(system.model, 10_000, jax.random.key(k), range(runs), None)
+    for name, options in METHODS.items():
+        call = partial(cj.fit_batch, form=system.form, **options)
+        on_cpu(partial(call, ys[: given.host_runs]))
+        yield name, call, ys, HAS_GPU and seconds(partial(call, ys if options else ys[:2048]))[0]
+
+
+def time_case(k, name, call, ys, first, host_runs):
+    host, few = on_cpu(partial(call, ys[:host_runs]))
+    cells = [k, name, f"{host / len(few) * 1e3:.1f} ms"]
+    if HAS_GPU:
+        warm, fits = seconds(partial(call, ys))
+        same = np.abs(fits.loglik[: len(few)] - few.loglik) < 0.01
+        cells += [f"{warm / len(ys) * 1e3:.2f} ms", f"{host / len(few) / (warm / len(ys)):.1f}x"]
+        cells += [f"{same.sum()} of {len(few)}", f"{first:.0f} s"]
+    row(*cells)
+
+
+def print_memory():
+    on_gpu = f", and {jax.devices()[0].memory_stats()['peak_bytes_in_use'] / 1e9:.1f} GB on the GPU" if HAS_GPU else ""
+    print(f"\nPeak memory: {peak_gigabytes():.1f} GB on the host{on_gpu}.\n")
 
 
 def batch(given):
-    table("Experiment", "Fit", f"{cores()} cores, each", "GPU, each", "Ratio", "Within 0.01 nat", "Compile, GPU")
+    table("Experiment", "Fit", f"{cores()} cores, each", "GPU, each", "Ratio", "Agree to 0.01 nat", "First batch")
     for k in given.experiments:
-        system = cj.thesis.experiment(k)
-        runs = given.runs if HAS_GPU else given.host_runs
-        ys = np.asarray(cj.simulate(system.model, 10_000, key=jax.random.key(k), runs=runs).y)
-        for name, options in METHODS.items():
-            _, host, few = on_cpu(partial(cj.fit_batch, ys[: given.host_runs], system.form, **options))
-            cells = [k, name, f"{host / len(few) * 1e3:.1f} ms"]
-            if HAS_GPU:
-                cold, warm, fits = cold_and_warm(partial(cj.fit_batch, ys, system.form, **options), 1)
-                same = np.abs(fits.loglik[: len(few)] - few.loglik) < 0.01
-                cells += [f"{warm / runs * 1e3:.2f} ms", f"{host / len(few) / (warm / runs):.1f}x"]
-                cells += [f"{same.sum()} of {len(few)}", f"{cold - warm:.0f} s"]
-            row(*cells)
-    on_gpu = f", and {jax.devices()[0].memory_stats()['peak_bytes_in_use'] / 1e9:.1f} GB on the GPU" if HAS_GPU else ""
-    print(f"\nPeak memory: {peak_gigabytes():.1f} GB on the host{on_gpu}.\n")
+        for case in compiled_cases(k, given):
+            time_case(k, *case, given.host_runs)
+    print_memory()
 
 
 def record(_):

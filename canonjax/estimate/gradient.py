@@ -17,6 +17,7 @@ from jax import lax
 from canonjax.arrays import Array
 from canonjax.estimate.method import Limits, Method, Point, State, Steps, choose, first_that_holds
 from canonjax.estimate.objective import (
+    CERTAIN,
     curvature,
     divide,
     expect_at,
@@ -149,7 +150,7 @@ class Gradient(Method):
         unfit = fault(expected, margin=30)
         status = first_that_holds(
             ((unfit != Status.RUNNING.value) & (route.kind == "scan"), Status.BAD_START),
-            (remaining < limits.tol, Status.CONVERGED),
+            (remaining < jnp.where(idle > 0, 1, CERTAIN) * limits.tol, Status.CONVERGED),
             ((state.iterations >= limits.max_iter) & ~first, Status.LIMIT),
             (unfit != Status.RUNNING.value, unfit),
             (state.iterations >= limits.max_iter, Status.LIMIT),

@@ -19,6 +19,9 @@ from canonjax.linalg import mm, sandwich, symmetric
 # Nats that a shortcut may cost before a run moves to a slower route.
 _TRUNCATION = 1e-7
 _ROUNDING = 1e-6
+# The information overstates the curvature of a long, flat slope. So a remaining gain above this share of `tol` is
+# believed only once the steps have stopped gaining.
+CERTAIN = 0.02
 # Damping below this share of the metric only keeps undetermined directions still.
 LEAST_DAMPING = 1e-10
 _LARGEST_DIRECTIONS = 2.5e7  # numbers

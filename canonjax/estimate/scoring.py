@@ -17,6 +17,7 @@ from jax import lax
 from canonjax.arrays import Array
 from canonjax.estimate.method import Limits, Method, Point, State, Steps, choose, first_that_holds, judge_trial
 from canonjax.estimate.objective import (
+    CERTAIN,
     LEAST_DAMPING,
     Curvature,
     curvature,
@@ -55,7 +56,7 @@ class Memory(NamedTuple):
     detours: Array
     milestone: Array  # the objective when it last rose by `tol`
     idle: Array  # steps since then
-    close: Array  # steps in a row with less than `tol` remaining
+    close: Array  # steps in a row with far less than `tol` remaining
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Scoring(Method):
             detours=jnp.where(unproven, _NO_DETOURS, 0),
             milestone=jnp.where(risen, point.objective, memory.milestone),
             idle=jnp.where(risen, 0, memory.idle + 1),
-            close=jnp.where(remaining < limits.tol, memory.close + 1, 0),
+            close=jnp.where(remaining < CERTAIN * limits.tol, memory.close + 1, 0),
         )  # fmt: skip
         memory = choose(detour, memory._replace(step=memory.step + taken.step, detours=memory.detours + 1), moved_on)
         state = state._replace(point=point, remaining=jnp.where(detour, state.remaining, remaining), memory=memory)
@@ -119,7 +120,6 @@ class Scoring(Method):
 
 def _verdict(state: State, limits: Limits) -> Array:
     stuck, spent = (state.memory.idle >= _PATIENCE) & (limits.tol > 0), state.iterations >= limits.max_iter
-    # A step or two past `tol` cost little, and gain the parameters digits.
     polished = (state.remaining < 1e-4 * limits.tol) | (state.memory.close > 2)
     return first_that_holds(
         (state.status != Status.RUNNING.value, state.status),

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from reference import draw
 
 import canonjax as cj
+from canonjax.kalman.simulate import run_keys, simulate_runs
 
 TRUTH, FORM = cj.thesis.experiment(1).model, cj.thesis.experiment(1).form
 ADAM = optax.adam(optax.cosine_decay_schedule(0.03, 6000))  # at a constant rate Adam never settles
@@ -56,6 +57,15 @@ def test_autodiff_ends_at_the_same_maximum(fit):
     checked = cj.fit(record(0), FORM, method="gradient")
     assert checked.converged and checked.loglik == pytest.approx(fit.loglik, abs=1e-4)
     np.testing.assert_allclose(checked.model.F, fit.model.F, atol=1e-3)
+
+
+def test_a_long_flat_slope_is_not_taken_for_the_maximum():
+    """On this record the local model promises under 1e-4 nat at a point from which 0.057 nat can be gained."""
+    model, form, *_ = cj.thesis.experiment(3)
+    y = simulate_runs(model, 10_000, run_keys(jax.random.key(103), [673])).y[0]
+    fit = cj.fit(y, form)
+    assert fit.converged
+    assert cj.fit(y, form, init=fit.model, tol=0, max_iter=200).loglik < fit.loglik + 1e-3
 
 
 def test_any_optax_optimizer_can_be_passed(fit):
