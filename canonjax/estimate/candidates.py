@@ -10,6 +10,7 @@ from canonjax.estimate.gaps import redraw_gaps
 from canonjax.estimate.polish import Predictor, Stretches, polish
 from canonjax.estimate.prepare import standardise
 from canonjax.estimate.realization import Realization, output_offset, prediction_score, realize, with_linear_part
+from canonjax.estimate.refine import refine
 from canonjax.estimate.subspace import as_model
 from canonjax.estimate.windows import horizons, window_moments, window_sums
 from canonjax.kalman.lags import compress
@@ -98,9 +99,13 @@ class Screen:
         self.found[structure] = _best([*results, known] if known else results)
         return self.found[structure]
 
-    def model(self, structure: Structure) -> Model:
-        """The candidate's estimate, in the user's units."""
-        A, H, gain, direct, Sigma_e, state_cov, *_ = self.found[structure]
+    def refined(self, structure: Structure, first: int) -> Predictor:
+        """The candidate's estimate, moved to the maximum of the exact likelihood of the rows from `first` on."""
+        return refine(self.found[structure], self._prepared(structure.delay, first), structure.feedthrough)
+
+    def model(self, structure: Structure, estimate: Predictor | None = None) -> Model:
+        """The candidate's estimate, or this one, in the user's units."""
+        A, H, gain, direct, Sigma_e, state_cov, *_ = estimate or self.found[structure]
         D = direct[:, :-1] if structure.feedthrough else np.zeros((self.m, self.r))
         blank = Realization(A, gain, H, D, gain, Sigma_e, state_cov, np.zeros(0))
         return as_model(

@@ -26,7 +26,8 @@ from canonjax.records import Records
 # A free basis is safe, and compiled once for all indices. But it has order² more parameters.
 _HIGHEST_FREE_ORDER = 10
 _WELL_CONDITIONED = 1e5
-_FEW_PARAMETERS = 40  # for which more starts cost little
+_MOST_DIFFUSE_RECORDS = 4  # with more, `fit` estimates the first state's distribution
+_FEW_PARAMETERS = 20  # for which more starts cost little
 _MOST_ITERATIONS = 200  # with more parameters: past this a run is only crawling along a ridge
 
 
@@ -90,7 +91,8 @@ class Finalists:
             centre = self.screen.short_memory_model(structure)
             prior = prior_around(centre, self.screen.scaling, noise, feedthrough)
             return free(order, noise=noise, feedthrough=feedthrough, prior=prior), centre
-        start = self.screen.model(structure)
+        refines = self.selection.is_exact and len(self.records) <= _MOST_DIFFUSE_RECORDS
+        start = self.screen.model(structure, self.screen.refined(structure, self.left_out) if refines else None)
         canonical, condition = self._ljung_form(start, start.P0, feedthrough)
         if noise == "diagonal" or (order > _HIGHEST_FREE_ORDER and condition < _WELL_CONDITIONED):
             return canonical, start

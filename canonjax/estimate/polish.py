@@ -15,6 +15,7 @@ from canonjax.estimate.regularised import RIDGE, cholesky, triangular_root
 _LARGEST_POLE = 1 - 1e-4
 _MOST_STEPS = 40
 _SMALL_GAIN = 0.05  # nats
+_FLAT = 0.1  # the curvature granted to a direction that the data leave open
 
 
 class Predictor(NamedTuple):
@@ -53,17 +54,17 @@ def polish(
     to_beat: float = -np.inf,
 ) -> Predictor:  # fmt: skip
     """The best predictor near a stable A and its H. It gives up once it cannot reach the likelihood `to_beat`."""
-    best = _LinearFit(A, H, Sigma_e, data, feedthrough)
+    best = LinearFit(A, H, Sigma_e, data, feedthrough)
     damping, propose = 100.0, None
     for _ in range(steps):
         if not propose and not best.is_whitened():
-            best = _LinearFit(best.A, best.root @ best.H, best.Sigma_e, data, feedthrough)
+            best = LinearFit(best.A, best.root @ best.H, best.Sigma_e, data, feedthrough)
         propose = propose or best.local_model()
         A, H, promised, possible = propose(damping)
         if promised < _SMALL_GAIN / 10 or possible < _SMALL_GAIN or best.loglik + 3 * possible + 3 < to_beat:
             break
         stable = np.abs(np.linalg.eigvals(A)).max() < _LARGEST_POLE
-        trial = _LinearFit(A, H, best.Sigma_e, data, feedthrough) if stable else best
+        trial = LinearFit(A, H, best.Sigma_e, data, feedthrough) if stable else best
         gained = trial.objective - best.objective
         damping *= 0.2 if gained > 0.6 * promised else 1 if gained > 0.2 * promised else 6
         if gained > 0:
@@ -73,7 +74,7 @@ def polish(
     return best.predictor()
 
 
-class _LinearFit:
+class LinearFit:
     """Least squares on all but A and H. Tables are (parameters, outputs, pieces, samples), with whitened outputs."""
 
     def __init__(self, A: np.ndarray, H: np.ndarray, Sigma_e: np.ndarray, data: Stretches, feedthrough: bool) -> None:
@@ -82,7 +83,7 @@ class _LinearFit:
         whiten = np.linalg.inv(self.root)
         responses = free_responses(A, whiten @ H, z.shape[-1]).reshape(-1, n)
         # In this basis [A; H] has orthonormal columns.
-        T = triangular_root(responses.T).T
+        self.transform = T = triangular_root(responses.T).T
         inverse = np.linalg.inv(T)
         self.A, self.H = T @ A @ inverse, whiten @ H @ inverse
         self.responses = (responses @ inverse).reshape(-1, m, n).T
@@ -92,12 +93,10 @@ class _LinearFit:
         direct = np.eye(m)[:, None, :, None, None] * z[m if feedthrough else -1 :, None]
         target = np.tensordot(whiten, z[:m], 1)[None]
         parts = [_filtered(self.responses, z[:-1]), direct.reshape(-1, *target.shape[1:]), target]
-        table, first_states = self._without_first_states(np.concatenate(parts))
-        self.basis, combination = _orthonormal(table[:-1])
-        explained = self.basis @ table[-1]
-        self.theta, self.errors = explained @ combination, table[-1] - explained @ self.basis
-        self.x0 = np.r_[-self.theta, 1] @ first_states
-        self.gain = self.theta[: n * (len(z) - 1)].reshape(n, -1)
+        table, self._first_states = self._without_first_states(np.concatenate(parts))
+        self.basis, self._combination = _orthonormal(table[:-1])
+        self.theta, self.errors = np.zeros(len(self.basis)), table[-1]
+        self.solve(np.zeros((n, len(z) - 1)))
 
         errors, samples = self.root @ self.errors.reshape(m, -1), data.inside.sum()
         self.Sigma_e = errors @ errors.T / (samples - n * len(data.inside) / m) + RIDGE * np.eye(m)
@@ -105,9 +104,16 @@ class _LinearFit:
         self.start_cost, self.cost_slope = self._start_cost()
         self.objective = self.loglik - self.start_cost
 
+    def solve(self, tilt: np.ndarray) -> None:
+        """Minimise half the squared errors, plus a further cost whose slope in the gain is `tilt`."""
+        step = self.basis @ self.errors - self._combination[:, : tilt.size] @ tilt.ravel()
+        self.theta, self.errors = self.theta + step @ self._combination, self.errors - step @ self.basis
+        self.x0 = np.r_[-self.theta, 1] @ self._first_states
+        self.gain = self.theta[: tilt.size].reshape(tilt.shape)
+
     def predictor(self) -> Predictor:
         direct = self.root @ self.theta[self.gain.size :].reshape(len(self.H), -1)
-        states = self._states()[:, self.data.inside]
+        states = self.states()[:, self.data.inside]
         covariances = self.Sigma_e, states @ states.T / states.shape[1]
         return Predictor(self.A, self.root @ self.H, self.gain, direct, *covariances, self.loglik, self.start_cost)
 
@@ -118,35 +124,37 @@ class _LinearFit:
 
     def local_model(self) -> Callable[[float], tuple[np.ndarray, np.ndarray, float, float]]:
         """For a damping: the next A and H, the gain that they promise, and the gain that hardly any damping would."""
-        n, states = len(self.A), self._states()
+        n, (across, slopes, curvatures, axes) = len(self.A), self._linearised()
+        pull = axes.T @ (slopes @ self.errors - (across[:n].T @ self.cost_slope).ravel())
+
+        def propose(damping: float) -> tuple[np.ndarray, np.ndarray, float, float]:
+            step = pull / (curvatures + damping)
+            change = across @ (axes @ step).reshape(-1, n)
+            promised, possible = step @ (pull - curvatures * step / 2), np.sum(pull**2 / (curvatures + _FLAT)) / 2
+            return self.A + change[:n], self.root @ (self.H + change[n:]), promised, possible
+
+        return propose
+
+    def unit_moves(self) -> np.ndarray:
+        """A stack of changes to [A; H] that are uncorrelated, and each a standard error long."""
+        across, _, curvatures, axes = self._linearised()
+        return across @ (axes / np.sqrt(curvatures + _FLAT)).T.reshape(len(axes), -1, len(self.A))
+
+    def _linearised(self) -> tuple[np.ndarray, ...]:
+        """The columns along which [A; H] moves, the predictions' slopes, and their curvatures with their axes."""
+        n, states = len(self.A), self.states()
         across = np.linalg.qr(np.vstack([self.A, self.H]), mode="complete")[0][:, n:]
         slopes = _filtered(np.tensordot(across[:n].T, self.responses, 1), states)
         slopes += (across[n:].T[:, None, :, None, None] * states[:, None]).reshape(slopes.shape)
         slopes = self._without_first_states(slopes)[0]
         slopes -= slopes @ self.basis.T @ self.basis
         curvatures, axes = np.linalg.eigh(slopes @ slopes.T)
-        curvatures, pull = (
-            np.maximum(curvatures, 0),
-            axes.T @ (slopes @ self.errors - (across[:n].T @ self.cost_slope).ravel()),
-        )
+        return across, slopes, np.maximum(curvatures, 0), axes
 
-        def propose(damping: float) -> tuple[np.ndarray, np.ndarray, float, float]:
-            step = pull / (curvatures + damping)
-            change = across @ (axes @ step).reshape(-1, n)
-            promised, possible = step @ (pull - curvatures * step / 2), np.sum(pull**2 / (curvatures + 0.1)) / 2
-            return self.A + change[:n], self.root @ (self.H + change[n:]), promised, possible
-
-        return propose
-
-    def _states(self) -> np.ndarray:
-        """(n, pieces, samples), by doubling."""
-        z, n = self.data.z, len(self.A)
-        pushes = np.tensordot(self.gain, z[:-1, :, :-1], 1)
-        states, power, span = np.concatenate([self.x0.T[..., None], pushes], axis=-1), self.A, 1
-        while span < z.shape[-1] and np.abs(power).max() > 1e-17:
-            states[..., span:] += (power @ states.reshape(n, -1)).reshape(states.shape)[..., :-span]
-            power, span = power @ power, 2 * span
-        return states
+    def states(self) -> np.ndarray:
+        """(n, pieces, samples)."""
+        pushes = np.tensordot(self.gain, self.data.z[:-1, :, :-1], 1)
+        return accumulated(self.A, np.concatenate([self.x0.T[..., None], pushes], axis=-1))
 
     def _start_cost(self) -> tuple[float, np.ndarray]:
         """The cost of the first states and its slope in A. Without it, poles of A are drawn to the unit circle."""
@@ -167,6 +175,15 @@ class _LinearFit:
         states = rows @ first.mT @ self.first_inverse
         rows -= states @ first
         return rows.reshape(pieces, len(table), len(self.H), -1).transpose(1, 2, 0, 3).reshape(len(table), -1), states
+
+
+def accumulated(A: np.ndarray, pushes: np.ndarray) -> np.ndarray:
+    """x[k] = A x[k-1] + pushes[k], by doubling. States are on the first axis, and samples on the last."""
+    states, power, span = np.array(pushes, order="C"), A, 1
+    while span < states.shape[-1] and np.abs(power).max() > 1e-17:
+        states[..., span:] += (power @ states.reshape(len(A), -1)).reshape(states.shape)[..., :-span]
+        power, span = power @ power, 2 * span
+    return states
 
 
 def _filtered(responses: np.ndarray, signals: np.ndarray) -> np.ndarray:
