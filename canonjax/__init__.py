@@ -1,10 +1,9 @@
 """Maximum-likelihood identification of linear state-space models in canonical form."""
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
-
-from canonjax.model import Model
-from canonjax.precision import enable_float64
 
 if TYPE_CHECKING:
     from canonjax import forms, plots, static, systems
@@ -21,13 +20,24 @@ if TYPE_CHECKING:
     from canonjax.kalman.forecast import forecast
     from canonjax.kalman.inference import kalman_filter, loglik, rts_smoother, steady_state
     from canonjax.kalman.simulate import simulate
+    from canonjax.model import Model
     from canonjax.study import thesis
     from canonjax.study.bootstrap import bootstrap
     from canonjax.study.cramer_rao import cramer_rao
     from canonjax.study.monte_carlo import monte_carlo
     from canonjax.study.validate import validate
 
-enable_float64()
+
+def _is_the_command() -> bool:
+    """Whether this process is `canonjax ...` or `python -m canonjax ...`."""
+    program = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else "".join(sys.argv[:1])
+    return os.path.basename(program) in ("canonjax", "canonjax.exe")
+
+
+if not _is_the_command():  # which reads its options first, so that --help need not wait for JAX
+    from canonjax.precision import enable_float64
+
+    enable_float64()
 
 # Everything is imported when it is first used, which keeps `import canonjax` quick.
 _MODULES = {"forms": "forms", "plots": "plots", "static": "static", "systems": "systems", "thesis": "study.thesis"}
@@ -45,6 +55,7 @@ _NAMES = {
     "kalman.forecast": ["forecast"],
     "kalman.inference": ["kalman_filter", "loglik", "rts_smoother", "steady_state"],
     "kalman.simulate": ["simulate"],
+    "model": ["Model"],
     "study.bootstrap": ["bootstrap"],
     "study.cramer_rao": ["cramer_rao"],
     "study.monte_carlo": ["monte_carlo"],

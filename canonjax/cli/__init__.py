@@ -40,6 +40,9 @@ def _run(argv: list[str]) -> int:
         arguments = parse(argv)
     except SystemExit as stop:  # after the help, or a line about a wrong option
         return int(stop.code or 0)
+    from canonjax.precision import enable_float64  # JAX is slow to import
+
+    enable_float64()
     keep_compilation_cache()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a channel's name may hold what the terminal cannot show

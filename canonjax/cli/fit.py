@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,10 +35,12 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError("--delay and --feedthrough concern inputs, but there are none: name them with --inputs")
         _show_notes(notes)
         fit = identify(y, u, **options)
-    # The files come before the summary, so that a closed pipe does not cost the fit.
-    if arguments.out:
-        save(fit, arguments.out)
-    summary, validation = fit.summary(), validate(fit)
+    with ThreadPoolExecutor(1) as beside:  # the validation and the error bars each have their own code to compile
+        validating = beside.submit(validate, fit)
+        # The files come before the summary, so that a closed pipe does not cost the fit.
+        if arguments.out:
+            save(fit, arguments.out)
+        summary, validation = fit.summary(), validating.result()
     if arguments.report:
         from canonjax.cli.report import report  # matplotlib is slow to import
 
