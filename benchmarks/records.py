@@ -9,6 +9,7 @@ import io
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -106,20 +107,19 @@ def at_given_order(folder, name):
 
 
 def with_order_searched(folder, name):
-    """In a new process, with no compilation cache."""
-    environment = {key: value for key, value in os.environ.items() if key != "JAX_COMPILATION_CACHE_DIR"}
-    command, began = [sys.executable, __file__, str(folder), "--search", name], time.time()
-    output = subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout
-    *cells, processor, finished = output.strip().split("|")
-    return [name, *cells, f"{float(finished) - began:.0f}", processor]
-
-
-def search(folder, name):
+    """`canonjax fit` on the training rows, in a new process with an empty compilation cache."""
     y, u, _, split = read_record(folder, name)
-    fit = cj.identify(y[:split], u[:split])
-    times = f"{time.process_time():.0f}", time.time()
+    with tempfile.TemporaryDirectory() as scratch:
+        table, saved = Path(scratch, "training.npy"), Path(scratch, "fit.json")
+        np.save(table, np.hstack([u, y])[:split])
+        inputs = ",".join(str(column + 1) for column in range(u.shape[1]))
+        command = [sys.executable, "-m", "canonjax", "fit", table, "--inputs", inputs, "--time", "none", "--out", saved]
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(Path(scratch, "cache"))}
+        began = time.perf_counter()
+        subprocess.run(command, env=environment, check=True, capture_output=True)
+        seconds, fit = time.perf_counter() - began, cj.load(saved)
     found = fit.model.order, fit.form.feedthrough, fit.model.delay.tolist(), fit.converged
-    print(*found, f"{held_out_score(fit.model, y, u, split):.3f}", *times, sep="|")
+    return [name, *found, f"{held_out_score(fit.model, y, u, split):.3f}", f"{seconds:.0f}"]
 
 
 def print_table(header, rows):
@@ -131,14 +131,11 @@ def print_table(header, rows):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds the DaISy records and the gas furnace")
-    parser.add_argument("--cold", action="store_true", help="search the order instead, each in a new process")
+    parser.add_argument("--cold", action="store_true", help="search the order instead, by the command line")
     parser.add_argument("--only", nargs="+", choices=list(RECORDS), default=list(RECORDS))
-    parser.add_argument("--search", help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
-    if options.search:
-        search(options.folder, options.search)
-    elif options.cold:
-        header = ["Record", "Order", "D", "Delays", "Converged", "Score", "Cold, s", "Processor, s"]
+    if options.cold:
+        header = ["Record", "Order", "D", "Delays", "Converged", "Score", "Cold, s"]
         print_table(header, (with_order_searched(options.folder, name) for name in options.only))
     else:
         header = ["Record", "Order", "Score", "`shrink=False`", "Best peer's score", "Training log-likelihood"]

@@ -24,9 +24,13 @@ _HIGH_ORDER = 12  # stands in for an order that is not yet known
 _LONG_RECORD_PIECES = 4
 _QUICK_STARTS, _QUICK_STEPS = 3, 6
 _ENOUGH_AGREEING, _AGREEMENT = 3, 0.5  # starts, and nats
+_SAME_PEAK, _NEAR_THE_TOP = 0.05, 3.0  # nats
+_MOST_PEAKS, _FREQUENCIES = 3, 6
 _REDRAW_LAGS = 8
 _FEW_GAPS = 0.005
 _GROSS_SWELLING = 0.1  # of the log determinant of Sigma_e
+
+Start = tuple[np.ndarray, np.ndarray, np.ndarray]  # A, H and Sigma_e
 
 
 class Structure(NamedTuple):
@@ -77,10 +81,8 @@ class Screen:
             self.found[structure] = self.found.get(structure) or self._unpolished(structure, pieces)
             return self.found[structure]
         data, known = Stretches.of(pieces), self.found.get(structure)
-        starts = itertools.chain(
-            [_resized(one, structure.order) for one in (known, near) if one],
-            ((one.F - one.K @ one.H, one.H, one.Sigma_e) for one in self._realizations(structure, pieces)),
-        )
+        resized = [_resized(one, structure.order) for one in (known, near) if one]
+        starts = itertools.chain(resized, self._subspace_starts(structure, pieces))
         if to_beat is None:
             first = _best(
                 [polish(*one, data, structure.feedthrough, 0) for one in itertools.islice(starts, _QUICK_STARTS)]
@@ -99,9 +101,15 @@ class Screen:
         self.found[structure] = _best([*results, known] if known else results)
         return self.found[structure]
 
-    def refined(self, structure: Structure, first: int) -> Predictor:
-        """The candidate's estimate, moved to the maximum of the exact likelihood of the rows from `first` on."""
-        return refine(self.found[structure], self._prepared(structure.delay, first), structure.feedthrough)
+    def refined(self, structure: Structure, first: int, thorough: bool) -> Predictor:
+        """The exact maximum for the rows from `first` on: the one near the estimate, or the best from many starts."""
+        pieces, known = self._prepared(structure.delay, first), self.found[structure]
+        peaks = [known]
+        if thorough:
+            data, starts = Stretches.of(pieces), self._subspace_starts(structure, pieces)
+            starts = itertools.chain([_resized(known, structure.order)], starts, _with_other_poles(known))
+            peaks = _highest_distinct([polish(*start, data, structure.feedthrough) for start in starts])
+        return _best([refine(peak, pieces, structure.feedthrough) for peak in peaks])
 
     def model(self, structure: Structure, estimate: Predictor | None = None) -> Model:
         """The candidate's estimate, or this one, in the user's units."""
@@ -150,6 +158,9 @@ class Screen:
             for method in ("cca", "pbsid"):
                 yield realize(gram, self.m, self.r, structure.order, *pair, method, structure.feedthrough)
 
+    def _subspace_starts(self, structure: Structure, pieces: list[np.ndarray]) -> Iterator[Start]:
+        return ((one.F - one.K @ one.H, one.H, one.Sigma_e) for one in self._realizations(structure, pieces))
+
     def _unpolished(self, structure: Structure, pieces: list[np.ndarray]) -> Predictor:
         """The better of two subspace estimates, scored on windows of the same width for every order."""
         mean, gram = self._moments(structure.delay, pieces, max(map(sum, self.horizons(1))))
@@ -167,8 +178,25 @@ def _best(results: list[Predictor]) -> Predictor:
     return max(results, key=lambda one: one.objective)
 
 
-def _resized(predictor: Predictor, order: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A, H and Sigma_e with the least used states cut off (balanced truncation), or with new ones added."""
+def _highest_distinct(results: list[Predictor]) -> list[Predictor]:
+    ranked = sorted(results, key=lambda one: -one.objective)
+    lower = [one for above, one in itertools.pairwise(ranked) if one.objective < above.objective - _SAME_PEAK]
+    return [ranked[0], *(one for one in lower if one.objective > ranked[0].objective - _NEAR_THE_TOP)][:_MOST_PEAKS]
+
+
+def _with_other_poles(predictor: Predictor) -> Iterator[Start]:
+    """The two least used states replaced by a resonance, at each of a few frequencies."""
+    n = len(predictor.A)
+    if n > 2:
+        A, H, Sigma_e = _resized(predictor, n - 2)
+        for angle in np.pi * (np.arange(_FREQUENCIES) + 0.5) / _FREQUENCIES:
+            other, c, s = np.pad(A, (0, 2)), np.cos(angle), np.sin(angle)
+            other[-2:, -2:] = 0.9 * np.array([[c, s], [-s, c]])
+            yield other, np.c_[H, np.linalg.cholesky(Sigma_e)[:, [0, -1]]], Sigma_e
+
+
+def _resized(predictor: Predictor, order: int) -> Start:
+    """With the least used states cut off (balanced truncation), or with new ones added."""
     A, H, extra = predictor.A, predictor.H, order - len(predictor.A)
     if extra < 0:
         kept = np.linalg.eigh(predictor.state_cov)[1][:, -order:]

@@ -27,7 +27,7 @@ from canonjax.records import Records
 _HIGHEST_FREE_ORDER = 10
 _WELL_CONDITIONED = 1e5
 _MOST_DIFFUSE_RECORDS = 4  # with more, `fit` estimates the first state's distribution
-_FEW_PARAMETERS = 20  # for which more starts cost little
+_FEW_PARAMETERS = 40  # for which more starts cost little
 _MOST_ITERATIONS = 200  # with more parameters: past this a run is only crawling along a ridge
 
 
@@ -49,6 +49,7 @@ class Finalists:
                 "the prior in its form, and its error bars are too narrow: pass shrink=False for plain maximum "
                 "likelihood."
             )
+        self.refines = selection.is_exact and len(records) <= _MOST_DIFFUSE_RECORDS
         self.left_out = max(best.delay) if self.screen.begins_in_motion(best) else 0
 
     @property
@@ -68,8 +69,11 @@ class Finalists:
     def _rivals(self, best: Structure) -> list[Structure]:
         return [] if self.shrinks else self.selection.rivals(best)
 
+    def _is_small(self, structure: Structure) -> bool:
+        return self.selection.parameters(structure) <= _FEW_PARAMETERS
+
     def _fit(self, structure: Structure) -> Fit:
-        """From the screen's estimate, and from `fit`'s own starts too where that is cheap or there is doubt."""
+        """From the screen's estimate, and unless that is exact, from `fit`'s own starts where cheap or in doubt."""
         ys = (
             [np.where(np.arange(len(y))[:, None] < self.left_out, np.nan, y) for y in self.records.y]
             if self.left_out
@@ -77,10 +81,10 @@ class Finalists:
         )
         options: dict[str, Any] = {"u": self.records.u, "offset": self.wanted.offset, "delay": structure.delay}
         form, init = self._form_and_start(structure)
-        cheap = self.selection.parameters(structure) <= _FEW_PARAMETERS
+        cheap = self._is_small(structure)
         options |= {"progress": False, "max_iter": None if cheap else _MOST_ITERATIONS}
         results = [fit(ys, form, init=init, **options)]
-        if not self.shrinks and (cheap or self.screen.is_rough or self.selection.restricts_noise):
+        if not (self.shrinks or self.refines) and (cheap or self.screen.is_rough or self.selection.restricts_noise):
             results.append(fit(ys, form, **options))
         self._each_fit()
         return max(results, key=lambda one: one.loglik + 1e-2 * one.converged)
@@ -91,8 +95,8 @@ class Finalists:
             centre = self.screen.short_memory_model(structure)
             prior = prior_around(centre, self.screen.scaling, noise, feedthrough)
             return free(order, noise=noise, feedthrough=feedthrough, prior=prior), centre
-        refines = self.selection.is_exact and len(self.records) <= _MOST_DIFFUSE_RECORDS
-        start = self.screen.model(structure, self.screen.refined(structure, self.left_out) if refines else None)
+        refined = self.screen.refined(structure, self.left_out, self._is_small(structure)) if self.refines else None
+        start = self.screen.model(structure, refined)
         canonical, condition = self._ljung_form(start, start.P0, feedthrough)
         if noise == "diagonal" or (order > _HIGHEST_FREE_ORDER and condition < _WELL_CONDITIONED):
             return canonical, start

@@ -20,7 +20,10 @@ _OFF_THE_CIRCLE = 1e-7  # a pole that is nearer has no steady state to speak of
 
 
 def refine(start: Predictor, pieces: list[np.ndarray], feedthrough: bool) -> Predictor:
-    """The maximum near `start`, for pieces z = [y, u, 1] with diffuse first states."""
+    """The maximum near `start`, for pieces z = [y, u, 1] with diffuse first states.
+
+    Its `loglik` is up to a constant, and has the cost of those states taken off.
+    """
     import scipy.optimize
 
     best, data, lowest = start, Stretches.of(pieces), np.inf
@@ -33,7 +36,7 @@ def refine(start: Predictor, pieces: list[np.ndarray], feedthrough: bool) -> Pre
             best, lowest = local.predictor(found.x), found.fun
         if not gained > _SMALL_GAIN or np.abs(found.jac).max() <= _SMALL_SLOPE:
             break
-    return best
+    return best._replace(loglik=-lowest, start_cost=0.0)
 
 
 class _Neighbourhood:
