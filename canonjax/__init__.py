@@ -1,9 +1,9 @@
 """Maximum-likelihood identification of linear state-space models in canonical form."""
 
 import importlib
-import os
-import sys
 from typing import TYPE_CHECKING, Any
+
+from canonjax.command import is_the_command
 
 if TYPE_CHECKING:
     from canonjax import forms, plots, static, systems
@@ -27,14 +27,7 @@ if TYPE_CHECKING:
     from canonjax.study.monte_carlo import monte_carlo
     from canonjax.study.validate import validate
 
-
-def _is_the_command() -> bool:
-    """Whether this process is `canonjax ...` or `python -m canonjax ...`."""
-    program = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else "".join(sys.argv[:1])
-    return os.path.basename(program) in ("canonjax", "canonjax.exe")
-
-
-if not _is_the_command():  # which reads its options first, so that --help need not wait for JAX
+if not is_the_command():  # which reads its options first, so that --help need not wait for JAX
     from canonjax.precision import enable_float64
 
     enable_float64()

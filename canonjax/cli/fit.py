@@ -3,11 +3,14 @@
 import argparse
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from canonjax.arrays import as_choice
 from canonjax.cli.files import check_outputs, concerning, read, select
+from canonjax.cli.process import hasty_compilation
+from canonjax.command import is_the_command
+from canonjax.estimate.candidates import MOST_VALUES
 from canonjax.estimate.identify import identify
 from canonjax.forms.form import NOISES
 from canonjax.io.atomic import atomic_write
@@ -34,7 +37,10 @@ def run(arguments: argparse.Namespace) -> None:
         if u is None and (options["delay"] or options["feedthrough"]):
             raise ValueError("--delay and --feedthrough concern inputs, but there are none: name them with --inputs")
         _show_notes(notes)
-        fit = identify(y, u, **options)
+        # The screen then ends so near the maximum that compiling the fit takes far longer than running it.
+        brief = y.size <= MOST_VALUES and not y.isna().any(axis=None) and arguments.noise in (None, "innovations")
+        with hasty_compilation() if brief and is_the_command() else nullcontext():
+            fit = identify(y, u, **options)
     with ThreadPoolExecutor(1) as beside:  # the validation and the error bars each have their own code to compile
         validating = beside.submit(validate, fit)
         # The files come before the summary, so that a closed pipe does not cost the fit.

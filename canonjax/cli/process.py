@@ -1,4 +1,4 @@
-"""What a command sets up in its process: the compilation cache, Ctrl-C and warnings."""
+"""What a command sets up in its process: compilation and its cache, Ctrl-C and warnings."""
 
 import os
 import signal
@@ -15,6 +15,7 @@ from typing import Any
 from canonjax.tabulate import printable
 
 INTERRUPTED = 130
+_HASTE = "jax_disable_most_optimizations"
 _GRACE = 0.5  # seconds in which an interrupted command can tidy up
 
 
@@ -39,6 +40,23 @@ def _own_cache_folder() -> str | None:
     except (OSError, RuntimeError):
         return None
     return str(folder) if os.access(folder, os.W_OK | os.X_OK) else None
+
+
+@contextmanager
+def hasty_compilation() -> Iterator[None]:
+    """What is compiled meanwhile compiles about three times faster, and runs about half as fast ever after."""
+    import jax
+
+    config: Any = jax.config
+    before = config.values.get(_HASTE)
+    if before is None:  # a JAX without the option only takes longer
+        yield
+        return
+    config.update(_HASTE, True)
+    try:
+        yield
+    finally:
+        config.update(_HASTE, before)
 
 
 def exit_soon_after_interrupt() -> None:

@@ -17,7 +17,7 @@ from canonjax.kalman.lags import compress
 from canonjax.model import Model
 from canonjax.records import Records, driving_inputs
 
-_MOST_VALUES = 12_000  # of y, where candidates are polished
+MOST_VALUES = 12_000  # of y, where candidates are polished
 _MOST_UNPOLISHED_VALUES = 1_000_000
 _MOST_POLISHED_PARAMETERS = 600
 _HIGH_ORDER = 12  # stands in for an order that is not yet known
@@ -46,7 +46,7 @@ class Screen:
         self.m, self.r, self.dt = len(records.labels.outputs), len(records.labels.inputs), records.labels.dt
         parameters = (order or _HIGH_ORDER) * (2 * self.m + self.r) + self.m * self.r
         self.polishes = parameters <= _MOST_POLISHED_PARAMETERS
-        budget = (_MOST_VALUES if self.polishes else _MOST_UNPOLISHED_VALUES) // self.m
+        budget = (MOST_VALUES if self.polishes else _MOST_UNPOLISHED_VALUES) // self.m
         spans = _spread(records.lengths, max(budget, 40 * (self.m + self.r)))
         ys, us = ([signal[i][span] for i, span in spans] for signal in (records.y, records.u))
         self.pieces, self.scaling = standardise(ys, us, offset)

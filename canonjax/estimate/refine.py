@@ -26,7 +26,8 @@ def refine(start: Predictor, pieces: list[np.ndarray], feedthrough: bool) -> Pre
     """
     import scipy.optimize
 
-    best, data, lowest = start, Stretches.of(pieces), np.inf
+    shortest = min(len(start.A), max(map(len, pieces)))  # a shorter piece would leave its first state open
+    best, data, lowest = start, Stretches.of([z for z in pieces if len(z) >= shortest]), np.inf
     for _ in range(_MOST_ROUNDS):
         local = _Neighbourhood(best, data, feedthrough)
         options = {"maxiter": _ROUND_LENGTH, "maxcor": _ROUND_LENGTH, "gtol": _SMALL_SLOPE, "ftol": 0}

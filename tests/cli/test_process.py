@@ -4,8 +4,12 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
+import scipy.signal
+from reference import dense_posterior
 
+import canonjax as cj
 from canonjax.cli import process
 
 # The command stands for a compilation: it ignores KeyboardInterrupt, and never ends.
@@ -40,6 +44,41 @@ def test_help_imports_little_and_ctrl_c_ends_even_a_deaf_command():
             assert child.wait(60) == 130
         finally:
             child.kill()
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["study", "--help"], ["fit", "--order", "x"]])
+def test_help_and_usage_errors_do_not_import_jax(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "canonjax", *arguments]
+    imported = {
+        line.split("|")[-1].strip()
+        for line in subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    }
+    assert "canonjax.cli" in imported and not {"jax", "numpy"} & imported
+
+
+def test_a_program_that_imports_the_library_still_gets_float64(tmp_path):
+    (tmp_path / "mine.py").write_text("import canonjax, jax.numpy as jnp; print(jnp.zeros(1).dtype)")
+    paths = os.pathsep.join([str(tmp_path), *sys.path])
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_ENABLE_X64"}
+    command = [sys.executable, "-m", "mine", "canonjax"]
+    assert subprocess.check_output(command, env=environment | {"PYTHONPATH": paths}, text=True) == "float64\n"
+
+
+def test_the_program_fits_in_float64(tmp_path):
+    y = scipy.signal.lfilter([1], [1, -0.8], np.random.default_rng(0).standard_normal(300))
+    np.save(tmp_path / "y.npy", y)
+    command = [sys.executable, "-m", "canonjax", "fit", tmp_path / "y.npy", "--out", tmp_path / "fit.json"]
+    subprocess.run(command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, check=True, capture_output=True)
+    fit = cj.load(tmp_path / "fit.json")
+    assert fit.converged
+    assert fit.loglik == pytest.approx(dense_posterior(fit.model, y[:, None])[0], abs=1e-6)
+
+
+def test_hasty_compilation_ends_with_its_block():
+    with pytest.raises(ValueError), process.hasty_compilation():
+        assert jax.config.values["jax_disable_most_optimizations"]
+        raise ValueError
+    assert not jax.config.values["jax_disable_most_optimizations"]
 
 
 @pytest.fixture

@@ -138,6 +138,46 @@ def test_polishing_reaches_the_arma_estimate_of_statsmodels():
     np.testing.assert_allclose(ours, [ar, ma, variance], atol=5e-3)
 
 
+def overdifferenced(seed, N):
+    """Two outputs whose noise has a zero at 1, so that the likelihood tends to peak on the unit circle."""
+    y, u = two_by_two(seed, N=N + 1)
+    return np.diff(y, axis=0), np.diff(u, axis=0)
+
+
+@settings(max_examples=4)
+@given(st.integers(0, 1000), st.booleans(), st.sampled_from([[], [50]]))
+def test_no_small_change_raises_the_dense_likelihood_of_a_refined_estimate(seed, feedthrough, cuts):
+    ys, us = (np.split(signal, cuts) for signal in overdifferenced(seed, 120))
+    selection = searched(ys, us, order=3, feedthrough=feedthrough, delay=(0, 0))
+    start = selection.screen.model(selection.best, selection.screen.refined(selection.best, 0, False))
+    root = np.linalg.cholesky(start.R)
+    best = {name: np.asarray(getattr(start, name)) for name in ("F", "H", "B", "D", "y_offset")}
+    best["noise"] = np.vstack([np.linalg.solve(root, start.S.T).T, root])
+
+    def dense_loglik(F, H, noise, **arrays):
+        seen = np.vstack([H @ np.linalg.matrix_power(F, k) / np.vstack(ys).std(0)[:, None] for k in range(3)])
+        joint, P0 = noise @ noise.T, 1e4 * np.linalg.inv(seen.T @ seen)
+        model = cj.Model(F, H, joint[:3, :3], joint[3:, 3:], S=joint[:3, 3:], P0=P0, u_offset=start.u_offset, **arrays)
+        return sum(dense_posterior(model, y, u)[0] for y, u in zip(ys, us, strict=True))
+
+    rng, top = np.random.default_rng(0), dense_loglik(**best)
+    for name in sorted(best.keys() - (set() if feedthrough else {"D"})):
+        step = 1e-3 * rng.standard_normal(best[name].shape)
+        up, down = (dense_loglik(**best | {name: best[name] + sign * step}) - top for sign in (1, -1))
+        assert up + down < 0 and (up - down) ** 2 / (-8 * (up + down)) < 1e-3  # the nats left along this line
+
+
+def test_a_maximum_on_the_unit_circle_is_only_confirmed_by_the_fit():
+    y, u = second_order(noise=0.0)
+    y = y + np.diff(scipy.signal.lfilter([1], [1, -1.5, 0.7], np.random.default_rng(1).standard_normal(len(y) + 1)))
+    fit = cj.identify(y, u, order=2)
+    model = jax.tree.map(np.asarray, fit.model)
+    assert np.abs(np.linalg.eigvals(model.F - model.S / model.R @ model.H)).max() > 0.995
+    assert fit.converged
+    assert fit.trace.loglik[-1] - fit.trace.loglik[0] < 1e-3
+    np.testing.assert_allclose(poles(model), POLES, atol=0.02)
+
+
 @pytest.mark.parametrize(
     ("noise", "colour", "feedthrough"), [(0.3, 0, False), (0.003, 0, False), (0.3, 0.9, False), (0.3, 0.5, True)]
 )
