@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from canonjax.command import is_the_command
+from canonjax.command import IS_THE_COMMAND
 
 if TYPE_CHECKING:
     from canonjax import forms, plots, static, systems
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from canonjax.study.monte_carlo import monte_carlo
     from canonjax.study.validate import validate
 
-if not is_the_command():  # which reads its options first, so that --help need not wait for JAX
+if not IS_THE_COMMAND:  # which reads its options first, so that --help need not wait for JAX
     from canonjax.precision import enable_float64
 
     enable_float64()

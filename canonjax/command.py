@@ -3,8 +3,6 @@
 import os
 import sys
 
-
-def is_the_command() -> bool:
-    """Whether this process is `canonjax ...` or `python -m canonjax ...`."""
-    program = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else "".join(sys.argv[:1])
-    return os.path.basename(program) in ("canonjax", "canonjax.exe")
+# While Python imports the package for `python -m NAME`, the first argument is still "-m".
+_PROGRAM = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else "".join(sys.argv[:1])
+IS_THE_COMMAND = os.path.basename(_PROGRAM) in ("canonjax", "canonjax.exe")

@@ -2,14 +2,14 @@
 
 import argparse
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from canonjax.arrays import as_choice
 from canonjax.cli.files import check_outputs, concerning, read, select
 from canonjax.cli.process import hasty_compilation
-from canonjax.command import is_the_command
+from canonjax.command import IS_THE_COMMAND
 from canonjax.estimate.candidates import MOST_VALUES
 from canonjax.estimate.identify import identify
 from canonjax.forms.form import NOISES
@@ -39,14 +39,15 @@ def run(arguments: argparse.Namespace) -> None:
         _show_notes(notes)
         # The screen then ends so near the maximum that compiling the fit takes far longer than running it.
         brief = y.size <= MOST_VALUES and not y.isna().any(axis=None) and arguments.noise in (None, "innovations")
-        with hasty_compilation() if brief and is_the_command() else nullcontext():
+        compilation: Any = hasty_compilation if brief and IS_THE_COMMAND else nullcontext
+        with compilation():
             fit = identify(y, u, **options)
-    with ThreadPoolExecutor(1) as beside:  # the validation and the error bars each have their own code to compile
-        validating = beside.submit(validate, fit)
-        # The files come before the summary, so that a closed pipe does not cost the fit.
-        if arguments.out:
-            save(fit, arguments.out)
-        summary, validation = fit.summary(), validating.result()
+    # The files come before the summary, so that a closed pipe does not cost the fit.
+    if arguments.out:
+        save(fit, arguments.out)
+    summary = fit.summary()  # its error bars can run for longer than they compile
+    with compilation():
+        validation = validate(fit)
     if arguments.report:
         from canonjax.cli.report import report  # matplotlib is slow to import
 
