@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from canonjax.estimate.cross_check import cross_check
     from canonjax.estimate.em_step import em_step
     from canonjax.estimate.fit import fit, fit_batch
-    from canonjax.estimate.identify import identify
+    from canonjax.estimate.identification.identify import identify
     from canonjax.estimate.result import Fit
     from canonjax.estimate.subspace import subspace
     from canonjax.forms.basis import to_form
@@ -38,7 +38,7 @@ _NAMES = {
     "estimate.cross_check": ["cross_check"],
     "estimate.em_step": ["em_step"],
     "estimate.fit": ["fit", "fit_batch"],
-    "estimate.identify": ["identify"],
+    "estimate.identification.identify": ["identify"],
     "estimate.result": ["Fit"],
     "estimate.subspace": ["subspace"],
     "forms.basis": ["to_form"],

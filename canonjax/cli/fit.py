@@ -10,8 +10,8 @@ from canonjax.arrays import as_choice
 from canonjax.cli.files import check_outputs, concerning, read, select
 from canonjax.cli.process import hasty_compilation
 from canonjax.command import IS_THE_COMMAND
-from canonjax.estimate.candidates import MOST_VALUES
-from canonjax.estimate.identify import identify
+from canonjax.estimate.identification.identify import identify
+from canonjax.estimate.identification.screen import MOST_VALUES
 from canonjax.forms.form import NOISES
 from canonjax.io.atomic import atomic_write
 from canonjax.io.saving import save

@@ -12,9 +12,9 @@ from reference import dense_posterior, draw
 from statsmodels.tsa.arima.model import ARIMA
 
 import canonjax as cj
-from canonjax.estimate.candidates import Screen, Structure
-from canonjax.estimate.polish import Stretches, polish
-from canonjax.estimate.selection import Selection, Wanted
+from canonjax.estimate.identification.polish import Stretches, polish
+from canonjax.estimate.identification.screen import Screen, Structure
+from canonjax.estimate.identification.selection import Selection, Wanted
 from canonjax.records import as_records
 
 NOTHING_FIXED = Wanted(None, None, None, "innovations", "bic", 20, 100, True, None)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from canonjax.estimate.gaps import redraw_gaps
-from canonjax.estimate.polish import Predictor, Stretches, polish
+from canonjax.estimate.identification.polish import Predictor, Stretches, polish
+from canonjax.estimate.identification.refine import refine
 from canonjax.estimate.prepare import standardise
 from canonjax.estimate.realization import Realization, output_offset, prediction_score, realize, with_linear_part
-from canonjax.estimate.refine import refine
 from canonjax.estimate.subspace import as_model
 from canonjax.estimate.windows import horizons, window_moments, window_sums
 from canonjax.kalman.lags import compress

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from canonjax.estimate.arx import feedback_within_sample, first_lags
-from canonjax.estimate.candidates import Screen, Structure
+from canonjax.estimate.identification.screen import Screen, Structure
+from canonjax.estimate.identification.timing import feedback_within_sample, first_lags
 from canonjax.forms.canonical import free
 from canonjax.forms.slots import Slots, covariance_entries
 from canonjax.records import as_records

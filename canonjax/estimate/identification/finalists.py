@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from canonjax.estimate.candidates import Structure
 from canonjax.estimate.fit import fit
+from canonjax.estimate.identification.screen import Structure
+from canonjax.estimate.identification.selection import Selection
+from canonjax.estimate.identification.shrinkage import FEW_VALUES, prior_around
 from canonjax.estimate.result import Fit
-from canonjax.estimate.selection import Selection
-from canonjax.estimate.shrinkage import FEW_VALUES, prior_around
 from canonjax.estimate.status import Status
 from canonjax.forms.basis import ranked_indices, to_form
 from canonjax.forms.canonical import free, ljung

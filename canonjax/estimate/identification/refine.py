@@ -7,7 +7,7 @@ own coordinates the same climb is short and cheap, and leaves `fit` only to conf
 
 import numpy as np
 
-from canonjax.estimate.polish import LinearFit, Predictor, Stretches, accumulated
+from canonjax.estimate.identification.polish import LinearFit, Predictor, Stretches, accumulated
 from canonjax.estimate.predictor import free_responses
 from canonjax.estimate.regularised import triangular_root
 

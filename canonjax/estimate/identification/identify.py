@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from canonjax.arrays import as_choice, as_count, is_traced
-from canonjax.estimate.candidates import Screen, Structure
-from canonjax.estimate.finalists import Finalists
+from canonjax.estimate.identification.finalists import Finalists
+from canonjax.estimate.identification.screen import Screen, Structure
+from canonjax.estimate.identification.selection import CRITERIA, Selection, Wanted
 from canonjax.estimate.prepare import unfit_reason
 from canonjax.estimate.result import Fit
-from canonjax.estimate.selection import CRITERIA, Selection, Wanted
 from canonjax.forms.canonical import as_order
 from canonjax.forms.form import NOISES
 from canonjax.model import as_delay
