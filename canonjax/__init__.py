@@ -3,15 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from canonjax.model import Model
-from canonjax.precision import enable_float64
+from canonjax.command import IS_THE_COMMAND
 
 if TYPE_CHECKING:
     from canonjax import forms, plots, static, systems
     from canonjax.estimate.cross_check import cross_check
     from canonjax.estimate.em_step import em_step
     from canonjax.estimate.fit import fit, fit_batch
-    from canonjax.estimate.identify import identify
+    from canonjax.estimate.identification.identify import identify
     from canonjax.estimate.result import Fit
     from canonjax.estimate.subspace import subspace
     from canonjax.forms.basis import to_form
@@ -21,13 +20,17 @@ if TYPE_CHECKING:
     from canonjax.kalman.forecast import forecast
     from canonjax.kalman.inference import kalman_filter, loglik, rts_smoother, steady_state
     from canonjax.kalman.simulate import simulate
+    from canonjax.model import Model
     from canonjax.study import thesis
     from canonjax.study.bootstrap import bootstrap
     from canonjax.study.cramer_rao import cramer_rao
     from canonjax.study.monte_carlo import monte_carlo
     from canonjax.study.validate import validate
 
-enable_float64()
+if not IS_THE_COMMAND:  # which reads its options first, so that --help need not wait for JAX
+    from canonjax.precision import enable_float64
+
+    enable_float64()
 
 # Everything is imported when it is first used, which keeps `import canonjax` quick.
 _MODULES = {"forms": "forms", "plots": "plots", "static": "static", "systems": "systems", "thesis": "study.thesis"}
@@ -35,7 +38,7 @@ _NAMES = {
     "estimate.cross_check": ["cross_check"],
     "estimate.em_step": ["em_step"],
     "estimate.fit": ["fit", "fit_batch"],
-    "estimate.identify": ["identify"],
+    "estimate.identification.identify": ["identify"],
     "estimate.result": ["Fit"],
     "estimate.subspace": ["subspace"],
     "forms.basis": ["to_form"],
@@ -45,6 +48,7 @@ _NAMES = {
     "kalman.forecast": ["forecast"],
     "kalman.inference": ["kalman_filter", "loglik", "rts_smoother", "steady_state"],
     "kalman.simulate": ["simulate"],
+    "model": ["Model"],
     "study.bootstrap": ["bootstrap"],
     "study.cramer_rao": ["cramer_rao"],
     "study.monte_carlo": ["monte_carlo"],
