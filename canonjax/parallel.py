@@ -69,6 +69,20 @@ def _in_threads(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def first_call_alone(function: Callable) -> Callable:
+    """Other threads wait for the first call of a jitted function, instead of each compiling it again."""
+    lock, called = threading.Lock(), threading.Event()
+
+    def guarded(*arguments: Any) -> Any:
+        with lock:
+            if not called.is_set():
+                called.set()
+                return function(*arguments)
+        return function(*arguments)
+
+    return guarded
+
+
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
     """On small matrices BLAS's own threads only spin, and take the cores from the work."""

@@ -18,7 +18,7 @@ from canonjax.estimate.pool import DevicePool, Pool, concatenate, filled_up, sta
 from canonjax.estimate.problem import LADDER, Problem, Route
 from canonjax.estimate.status import Status
 from canonjax.estimate.survey import stacked_data
-from canonjax.parallel import cores, parallel_map
+from canonjax.parallel import cores, first_call_alone, parallel_map
 
 _WIDEST = 8192
 # A round on an accelerator takes about as long as this many runs take on one core.
@@ -148,4 +148,4 @@ def _outcome(chunk: Group, result: tuple[State, Steps], began: float) -> Outcome
 @functools.lru_cache(maxsize=128)
 def _compiled(method: Method, route: Route, assess: bool, width: int) -> Any:
     one = functools.partial(method.assess if assess else method.advance, route)
-    return small_jit(one if width == 1 else jax.vmap(one, (0, 0, None)))
+    return first_call_alone(small_jit(one if width == 1 else jax.vmap(one, (0, 0, None))))
