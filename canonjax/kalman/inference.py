@@ -8,8 +8,8 @@ from typing import Any
 
 from canonjax.arrays import Array, is_traced
 from canonjax.kalman.faults import why_not_stabilising
+from canonjax.kalman.observed import checked_records, each, observe
 from canonjax.kalman.prior import known_steady_gain, traced_steady_gain
-from canonjax.kalman.problem import checked_records, each, pose
 from canonjax.kalman.results import Axes, Filtered, Smoothed, SteadyState
 from canonjax.kalman.routes import solve
 from canonjax.kalman.segment import filtered, smoothed
@@ -20,13 +20,13 @@ from canonjax.model import Model, require_one_model
 
 def loglik(model: Model, y: Any, u: Any = None, *, parallel: bool | None = None) -> Array:
     """The exact Gaussian log-likelihood, constants included, summed over the records."""
-    return solve(pose(model, checked_records(model, y, u)), None, parallel).loglik
+    return solve(observe(model, checked_records(model, y, u)), None, parallel).loglik
 
 
 def kalman_filter(model: Model, y: Any, u: Any = None, *, parallel: bool | None = None) -> Filtered:
     """The distribution of each state given the samples up to it, and given those before it."""
     records = checked_records(model, y, u)
-    axes, solution = Axes.of(records), solve(pose(model, records), filtered, parallel)
+    axes, solution = Axes.of(records), solve(observe(model, records), filtered, parallel)
     mean, cov, x, P, e = map(axes.as_given, solution.moments)
     return Filtered(mean, cov, x, P, e, solution.loglik, axes=axes)
 
@@ -34,11 +34,11 @@ def kalman_filter(model: Model, y: Any, u: Any = None, *, parallel: bool | None 
 def rts_smoother(model: Model, y: Any, u: Any = None, *, parallel: bool | None = None) -> Smoothed:
     """The distribution of each state, and of each missing output, given the whole record."""
     records = checked_records(model, y, u)
-    axes, problem = Axes.of(records), pose(model, records, own=True)
-    solution = solve(problem, smoothed, parallel)
+    axes, observed = Axes.of(records), observe(model, records, own=True)
+    solution = solve(observed, smoothed, parallel)
     mean, cov, lag_cov = map(axes.as_given, solution.moments)
     lag_cov = each(lambda lagged: lagged[..., :-1, :, :], lag_cov)
-    return Smoothed(mean, cov, lag_cov, solution.loglik, problem, model.y_offset, axes=axes)
+    return Smoothed(mean, cov, lag_cov, solution.loglik, observed, model.y_offset, axes=axes)
 
 
 def steady_state(model: Model) -> SteadyState:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from canonjax.arrays import Array, namespace
-from canonjax.kalman.problem import Problem, each
+from canonjax.kalman.observed import ObservedSystem, each
 from canonjax.kalman.routes import solve
 from canonjax.kalman.segment import filled
 from canonjax.records import Records
@@ -126,18 +126,18 @@ class Smoothed(_Gaussians):
 
     lag_cov: Any
     loglik: Array
-    _problem: Problem = field(repr=False)
+    _observed: ObservedSystem = field(repr=False)
     _y_offset: Array = field(repr=False)
 
     @functools.cached_property
     def _outputs(self) -> tuple[Any, Any]:
-        def fill(problem: Problem, offset: Array) -> tuple[Any, Any]:
+        def fill(observed: ObservedSystem, offset: Array) -> tuple[Any, Any]:
             if offset.ndim > 1:
-                return jax.vmap(fill)(problem, offset)
-            mean, cov = solve(problem, filled).moments
+                return jax.vmap(fill)(observed, offset)
+            mean, cov = solve(observed, filled).moments
             return self.axes.as_given(each(lambda y: y + offset, mean)), self.axes.as_given(cov)
 
-        return fill(self._problem, namespace(self._y_offset).asarray(self._y_offset))
+        return fill(self._observed, namespace(self._y_offset).asarray(self._y_offset))
 
     @property
     def y_mean(self) -> Any:

@@ -1,4 +1,4 @@
-"""Which way a problem takes through the recursions.
+"""Which way records take through the recursions.
 
 Under jit, vmap or grad each record is one segment. Known numbers go as a stream, or in batches if many are short.
 """
@@ -15,9 +15,9 @@ from canonjax.arrays import Array, is_traced, namespace
 from canonjax.kalman.branching import seldom
 from canonjax.kalman.faults import why_no_likelihood
 from canonjax.kalman.loops import SEQUENTIAL, Scans, scans_for
+from canonjax.kalman.observed import ObservedSystem
 from canonjax.kalman.parallel import PARALLEL
 from canonjax.kalman.prior import known_start, traced_steady_gain, with_prior
-from canonjax.kalman.problem import Problem
 from canonjax.kalman.segment import Segment, filled, filtered, run_backward, run_forward, smoothed
 from canonjax.kalman.stream import Stream
 from canonjax.kalman.system import Gain, System, predict
@@ -36,7 +36,7 @@ class Solution(NamedTuple):
     moments: Any
 
 
-def solve(problem: Problem, wanted: Callable | None = None, parallel: bool | None = None) -> Solution:
+def solve(observed: ObservedSystem, wanted: Callable | None = None, parallel: bool | None = None) -> Solution:
     """`wanted` is `filtered`, `smoothed` or `filled`, or None for no moments.
 
     The log-likelihood is summed over the records. Each of the moments is a stack or a list of them, as y was.
@@ -44,21 +44,21 @@ def solve(problem: Problem, wanted: Callable | None = None, parallel: bool | Non
     if parallel not in (None, True, False):
         raise ValueError(f"parallel must be True, False or None, found {parallel!r}")
     if parallel is None:
-        parallel = len(problem.y) < _MANY and jax.default_backend() != "cpu"
-    traced = is_traced(problem)
+        parallel = len(observed.y) < _MANY and jax.default_backend() != "cpu"
+    traced = is_traced(observed)
     if traced:
-        parts = list(_traced_parts(problem, wanted, parallel))
+        parts = list(_traced_parts(observed, wanted, parallel))
     else:
         with np.errstate(all="ignore"), jax.core.eval_context():  # known numbers stay known inside the user's jit
-            parts = list(_known_parts(problem, wanted, parallel))
+            parts = list(_known_parts(observed, wanted, parallel))
     loglik = sum(part.loglik for _, part in parts)
     if not traced and not np.isfinite(loglik):
-        raise ValueError(why_no_likelihood(problem.system))
+        raise ValueError(why_no_likelihood(observed.system))
     fields = [(part.x, part.P, *part.moments) for _, part in parts]
-    gathered = [_gather(problem.y, [rows for rows, _ in parts], field) for field in zip(*fields, strict=True)]
+    gathered = [_gather(observed.y, [rows for rows, _ in parts], field) for field in zip(*fields, strict=True)]
     x, P, *moments = gathered
-    if isinstance(problem.y, list):
-        moments = [[values[: len(y)] for values, y in zip(part, problem.y, strict=True)] for part in moments]
+    if isinstance(observed.y, list):
+        moments = [[values[: len(y)] for values, y in zip(part, observed.y, strict=True)] for part in moments]
     return Solution(loglik if traced else np.float64(loglik), x, P, moments)
 
 
@@ -79,27 +79,27 @@ def _by_length(y: Any) -> dict[int, np.ndarray]:
     return {size: np.flatnonzero(sizes == size) for size in set(sizes.tolist())}
 
 
-def _known_parts(problem: Problem, wanted: Callable | None, parallel: bool) -> Iterator[tuple[Any, Solution]]:
-    system, settled = known_start(problem.system)
-    for size, rows in _by_length(problem.y).items() if len(problem.y) >= _MANY else [(0, np.arange(len(problem.y)))]:
+def _known_parts(observed: ObservedSystem, wanted: Callable | None, parallel: bool) -> Iterator[tuple[Any, Solution]]:
+    system, settled = known_start(observed.system)
+    for size, rows in _by_length(observed.y).items() if len(observed.y) >= _MANY else [(0, np.arange(len(observed.y)))]:
         if len(rows) < _MANY or size > _SHORT or parallel:
             for i in rows:
-                loglik, x, P, moments = Stream(system, settled, problem.y[i], problem.u[i], wanted, parallel).run()
+                loglik, x, P, moments = Stream(system, settled, observed.y[i], observed.u[i], wanted, parallel).run()
                 yield [i], Solution(loglik, x[None], P[None], [part[None] for part in moments])
             continue
         fitting = max(_BATCH // (size * len(system.noise) ** 2), 1)
         count = min(fitting, next(count for count in (16, 128, 1024) if count == 1024 or len(rows) <= 3 * count))
         for batch in np.split(rows, range(count, len(rows), count)):
-            data = _segments(problem, np.resize(batch, count), size)
+            data = _segments(observed, np.resize(batch, count), size)
             ending, moments = jax.tree.map(np.asarray, _whole(system, data, wanted, scans_for(system)))
             loglik, x, P = (part[: len(batch)] for part in (ending.loglik, ending.x, ending.P))
             yield batch, Solution(loglik.sum(), x, P, [part[: len(batch), : data.length.max()] for part in moments])
 
 
-def _traced_parts(problem: Problem, wanted: Callable | None, parallel: bool) -> Iterator[tuple[Any, Solution]]:
-    for rows in _by_length(problem.y).values():
-        longest = max(len(problem.y[i]) for i in rows) if isinstance(problem.y, list) else problem.y.shape[1]
-        data, system = _segments(problem, rows, longest + 1), problem.system
+def _traced_parts(observed: ObservedSystem, wanted: Callable | None, parallel: bool) -> Iterator[tuple[Any, Solution]]:
+    for rows in _by_length(observed.y).values():
+        longest = max(len(observed.y[i]) for i in rows) if isinstance(observed.y, list) else observed.y.shape[1]
+        data, system = _segments(observed, rows, longest + 1), observed.system
         scans = PARALLEL if parallel else SEQUENTIAL
         # The filter's moments are differentiable in a widening of zero only once that has joined P0.
         if system.P0 is None and (wanted is not filtered or system.widening is None):
@@ -111,10 +111,10 @@ def _traced_parts(problem: Problem, wanted: Callable | None, parallel: bool) -> 
         yield rows, Solution(ending.loglik.sum(), ending.x, ending.P, [part[:, :longest] for part in moments])
 
 
-def _segments(problem: Problem, rows: np.ndarray, size: int) -> Segment:
+def _segments(observed: ObservedSystem, rows: np.ndarray, size: int) -> Segment:
     """Records padded to one size. `seen` and `length` lack the leading axis where all are known to share them."""
-    y, u = (_padded(part, rows, size) for part in (problem.y, problem.u))
-    lengths = np.array([len(problem.y[i]) for i in rows] if isinstance(problem.y, list) else [problem.y.shape[1]])
+    y, u = (_padded(part, rows, size) for part in (observed.y, observed.u))
+    lengths = np.array([len(observed.y[i]) for i in rows] if isinstance(observed.y, list) else [observed.y.shape[1]])
     missing = namespace(y).isnan(y)
     seen = ~missing if is_traced(y) or missing.any() else np.ones(y.shape[1:], bool)
     return Segment(namespace(y).where(missing, 0.0, y), u, seen, lengths if np.ptp(lengths) else lengths[0])

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from canonjax.arrays import Array, as_count, is_traced
+from canonjax.kalman.observed import given_inputs, system_of
 from canonjax.kalman.prior import known_start, with_prior
-from canonjax.kalman.problem import given_inputs, system_of
 from canonjax.kalman.results import Axes, Simulation
 from canonjax.kalman.roots import root
 from canonjax.kalman.system import System

@@ -14,7 +14,7 @@ from canonjax.estimate.uncertainty import ErrorBars, Uncertain, error_bars_from,
 from canonjax.forms.form import Form
 from canonjax.forms.layout import STARTS, Layout, layout_of
 from canonjax.kalman.inference import steady_state
-from canonjax.kalman.problem import given_inputs
+from canonjax.kalman.observed import given_inputs
 from canonjax.model import Model
 from canonjax.parallel import single_threaded_blas
 from canonjax.records import driving_inputs, split_records

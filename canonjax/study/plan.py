@@ -16,7 +16,7 @@ from canonjax.estimate.initial import as_inits
 from canonjax.estimate.result import Fit
 from canonjax.forms.form import Form
 from canonjax.forms.layout import STARTS
-from canonjax.kalman.problem import given_inputs
+from canonjax.kalman.observed import given_inputs
 from canonjax.kalman.simulate import run_keys
 from canonjax.model import Model
 from canonjax.records import split_records

@@ -9,7 +9,7 @@ import numpy as np
 from canonjax.arrays import as_count
 from canonjax.estimate.result import Fit
 from canonjax.kalman.inference import kalman_filter, rts_smoother
-from canonjax.kalman.problem import checked_records
+from canonjax.kalman.observed import checked_records
 from canonjax.kalman.simulate import simulate
 from canonjax.model import Model
 from canonjax.records import Labels, Records, driving_inputs, is_frame, is_list_of_records

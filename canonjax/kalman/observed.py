@@ -15,8 +15,8 @@ from canonjax.records import Records, as_records, driving_inputs, split_records
 _SYSTEMS: WeakKeyDictionary[Model, System] = WeakKeyDictionary()
 
 
-class Problem(NamedTuple):
-    """`y` and `u` are 3-D arrays or lists of records: y less its offset, and u as it reaches the system."""
+class ObservedSystem(NamedTuple):
+    """A system with its records, as 3-D arrays or lists: y less its offset, and u as it reaches the system."""
 
     system: System
     y: Any
@@ -76,13 +76,15 @@ def given_inputs(name: str, model: Model, u: Any, steps: int, count: int) -> Arr
     return inputs
 
 
-def pose(model: Model, records: Records, own: bool = False) -> Problem:
-    """With `own`, the problem shares no memory with the user's arrays."""
+def observe(model: Model, records: Records, own: bool = False) -> ObservedSystem:
+    """With `own`, the result shares no memory with the user's arrays."""
     y_offset = namespace(model.y_offset).asarray(model.y_offset)
     y = each(lambda y: y - y_offset, records.y) if own or is_traced(y_offset) or y_offset.any() else records.y
     if not model.n_inputs:
-        return Problem(system_of(model), y, records.u)
-    return Problem(system_of(model), y, each(lambda u: driving_inputs(u, model.u_offset, model.delay), records.u))
+        return ObservedSystem(system_of(model), y, records.u)
+    return ObservedSystem(
+        system_of(model), y, each(lambda u: driving_inputs(u, model.u_offset, model.delay), records.u)
+    )
 
 
 def each(function: Callable[..., Array], *records: Any) -> Any:
