@@ -17,9 +17,12 @@ _CPU_OPTIONS = {
 }
 
 
-def small_jit(function: Callable, **options: Any) -> Callable:
+def small_jit(function: Callable, wide_vectors: bool = False, **options: Any) -> Callable:
     """Only for functions that are never called under another JAX transformation."""
-    return jax.jit(function, compiler_options=_accepted_options(jax.default_backend()), **options)
+    tuning = _accepted_options(jax.default_backend())
+    if tuning and wide_vectors:
+        tuning = tuning | {"xla_cpu_prefer_vector_width": 512}
+    return jax.jit(function, compiler_options=tuning, **options)
 
 
 def compiled(**options: Any) -> Callable[[Callable], Callable]:
