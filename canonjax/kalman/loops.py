@@ -56,19 +56,20 @@ def _packed_gains(system: System, P0: Array, seen: Array) -> Gain:
 
 
 def _wide_gains(system: System, P0: Array, seen: Array) -> Gain:
-    """For many outputs with independent noises, and S = 0: nothing larger than P is inverted."""
+    return lax.scan(lambda P, seen_now: predict_wide(system, P, seen_now)[::-1], P0, seen)[1]
+
+
+def predict_wide(system: System, P: Array, seen: Array) -> tuple[Gain, Array]:
+    """`predict` for many outputs with independent noises, and S = 0: nothing larger than P is inverted."""
     n, H = system.order, system.H
     variances = jnp.diagonal(system.noise)[n:]
     precisions = seen / variances
-    pull = H.T * precisions[:, None]
-
-    def step(P: Array, information: Array) -> tuple[Array, tuple[Array, Array, Array]]:
-        update = widen(jnp.zeros((1, n)), information, P)
-        return symmetric(sandwich(system.F, update.cov)) + system.noise[:n, :n], (P, update.cov, update.cost)
-
-    P, filtered, logdet = lax.scan(step, P0, pull @ H)[1]
-    K, weight = system.F @ filtered @ pull, precisions[:, None] * jnp.eye(len(H)) - pull.mT @ (filtered @ pull)
-    return Gain(P, K, system.F - K @ H, weight, logdet + seen @ jnp.log(variances))
+    pull = H.T * precisions
+    update = widen(jnp.zeros((1, n)), pull @ H, P)
+    correction = update.cov @ pull
+    K, weight = system.F @ correction, jnp.diag(precisions) - pull.T @ correction
+    following = symmetric(sandwich(system.F, update.cov)) + system.noise[:n, :n]
+    return Gain(P, K, system.F - K @ H, weight, update.cost + seen @ jnp.log(variances)), following
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -100,12 +101,16 @@ SEQUENTIAL = Scans(_gains, _means, _adjoints)
 _WIDE = SEQUENTIAL._replace(gains=_wide_gains)
 
 
-def scans_for(system: System) -> Scans:
-    """The fastest loops for a system of known numbers, with its P0 filled in."""
+def scans_for(wide: bool) -> Scans:
+    return _WIDE if wide else SEQUENTIAL
+
+
+def is_wide(system: System) -> bool:
+    """Whether `predict_wide` suits a system of known numbers, with its P0 filled in."""
     (m, n), noise = system.H.shape, system.noise
     variances = np.diagonal(noise)[n:]
     if m < max(2 * n, 16) or np.count_nonzero(noise[:, n:]) != m or not variances.all():
-        return SEQUENTIAL
+        return False
     # The wide form loses as many digits as the outputs' noise lies below their uncertainty.
     uncertainty = (system.H @ (system.P0 + noise[:n, :n]) * system.H).sum(1)
-    return _WIDE if (uncertainty < 1e3 * variances).all() else SEQUENTIAL
+    return bool((uncertainty < 1e3 * variances).all())

@@ -1,6 +1,7 @@
 """The prior on the first state, split into a part that is safe to filter and a widening that is kept apart."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,19 @@ import numpy as np
 from jax import lax
 
 from canonjax.kalman.faults import hidden_pole, is_singular, why_no_steady_state
+from canonjax.kalman.loops import is_wide
 from canonjax.kalman.riccati import steady_gain
-from canonjax.kalman.settled import Settled, memory
 from canonjax.kalman.system import Gain, System, innovation_covariance
 from canonjax.linalg import mm, powers
+
+
+class Start(NamedTuple):
+    """A system of known numbers, ready to filter."""
+
+    system: System  # with its P0 filled in
+    matrices: np.ndarray  # [noise, theta], side by side
+    settled: bool  # whether P0 is a steady state that attracts
+    wide: bool  # whether `predict_wide` suits it
 
 
 def with_prior(system: System) -> System:
@@ -35,21 +45,20 @@ def _share_widening(system: System) -> System:
     return system._replace(P0=P0 + share * widening, widening=(1 - share) * widening)
 
 
-def known_start(system: System) -> tuple[System, Settled | None]:
-    """`with_prior` on the host, and the filter if it starts settled. The last few systems' are remembered."""
+def known_start(system: System) -> Start:
+    """`with_prior` on the host. The last few systems' starts are remembered."""
     arrays = (None if part is None else np.asarray(part) for part in system)
     return _known_start(tuple(None if part is None else (part.shape, part.tobytes()) for part in arrays))
 
 
 @functools.lru_cache(maxsize=8)
-def _known_start(key: tuple) -> tuple[System, Settled | None]:
+def _known_start(key: tuple) -> Start:
     system = System(*(None if part is None else np.frombuffer(part[1]).reshape(part[0]) for part in key))
-    settled = None
+    settled = False
     if system.P0 is None:
         gain = known_steady_gain(system)
         system = system._replace(P0=gain.P)
-        if system.widening is None and (samples := memory(gain.A)):
-            settled = Settled(system, gain, samples)
+        settled = system.widening is None and _is_stable(gain.A)
     elif _is_vague(system):
         whole = system.P0 if system.widening is None else system.P0 + system.widening
         system = system._replace(P0=0 * whole, widening=whole)
@@ -57,7 +66,11 @@ def _known_start(key: tuple) -> tuple[System, Settled | None]:
         started = with_prior(system)
         widening = np.asarray(started.widening)
         system = system._replace(P0=np.asarray(started.P0), widening=widening if widening.any() else None)
-    return system, settled
+    return Start(system, np.hstack([system.noise, system.theta]), settled, is_wide(system))
+
+
+def _is_stable(A: np.ndarray) -> bool:
+    return bool(np.abs(np.linalg.eigvals(A)).max() < 1 - 1e-6)
 
 
 def _is_vague(system: System) -> bool:
@@ -75,7 +88,7 @@ def known_steady_gain(system: System) -> Gain:
     variances = (H @ gain.P * H).sum(1) + np.diagonal(system.noise)[n:]
     if not np.isfinite(gain.logdet) or is_singular(gain.weight, variances).any():
         raise ValueError(why_no_steady_state(system))
-    if not np.abs(np.linalg.eigvals(gain.A)).max() < 1 - 1e-6 and hidden_pole(system) is not None:
+    if not _is_stable(gain.A) and hidden_pole(system) is not None:
         raise ValueError(why_no_steady_state(system))
     return gain
 

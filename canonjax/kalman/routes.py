@@ -80,18 +80,18 @@ def _by_length(y: Any) -> dict[int, np.ndarray]:
 
 
 def _known_parts(observed: ObservedSystem, wanted: Callable | None, parallel: bool) -> Iterator[tuple[Any, Solution]]:
-    system, settled = known_start(observed.system)
+    start = known_start(observed.system)
     for size, rows in _by_length(observed.y).items() if len(observed.y) >= _MANY else [(0, np.arange(len(observed.y)))]:
         if len(rows) < _MANY or size > _SHORT or parallel:
             for i in rows:
-                loglik, x, P, moments = Stream(system, settled, observed.y[i], observed.u[i], wanted, parallel).run()
+                loglik, x, P, moments = Stream(start, observed.y[i], observed.u[i], wanted, parallel).run()
                 yield [i], Solution(loglik, x[None], P[None], [part[None] for part in moments])
             continue
-        fitting = max(_BATCH // (size * len(system.noise) ** 2), 1)
+        fitting = max(_BATCH // (size * len(start.matrices) ** 2), 1)
         count = min(fitting, next(count for count in (16, 128, 1024) if count == 1024 or len(rows) <= 3 * count))
         for batch in np.split(rows, range(count, len(rows), count)):
             data = _segments(observed, np.resize(batch, count), size)
-            ending, moments = jax.tree.map(np.asarray, _whole(system, data, wanted, scans_for(system)))
+            ending, moments = jax.tree.map(np.asarray, _whole(start.system, data, wanted, scans_for(start.wide)))
             loglik, x, P = (part[: len(batch)] for part in (ending.loglik, ending.x, ending.P))
             yield batch, Solution(loglik.sum(), x, P, [part[: len(batch), : data.length.max()] for part in moments])
 

@@ -111,18 +111,22 @@ def smoothed(system: System, data: Segment, smoothing: Smoothing) -> tuple[Array
 
 def filled(system: System, data: Segment, smoothing: Smoothing) -> tuple[Array, ...]:
     """The outputs' means and covariances given the whole record: where seen, the measurement itself and zero."""
-    (passed, r, W), H, n = smoothing, system.H, system.order
-    gains = passed.gains
-    Sigma_e = innovation_covariance(system, gains.P)
-    explained = mm(Sigma_e, gains.weight)
-    # The covariance of the outputs with the next state's error, through which the later samples speak of them.
-    onward = (mm(system.F, gains.P, H.T) + system.noise[:n, n:] - mm(gains.K, Sigma_e)).mT
+    (passed, r, W), H, gains = smoothing, system.H, smoothing.passed.gains
+    cov, explained, onward = unexplained(system, gains.P, gains.K, gains.weight, _next(W))
     mean = mm(passed.x, H.T) + mm(data.u, system.D.T) + mv(explained, passed.e) + mv(onward, _next(r))
-    cov = Sigma_e - mm(explained, Sigma_e) - sandwich(onward, _next(W))
     if system.widening is not None:
         response = mm(H - mm(explained, H) - mm(onward, _next(W), gains.A), passed.response)
         cov += sandwich(response, passed.first.cov)
     return jnp.where(data.seen, data.y, mean), jnp.where(data.seen[:, None] | data.seen[..., None], 0.0, symmetric(cov))
+
+
+def unexplained(system: System, P: Array, K: Array, weight: Array, later_W: Array) -> tuple[Array, Array, Array]:
+    """The outputs' covariance given the whole record, and their mean's slopes in the innovations and in the next r."""
+    n, Sigma_e = system.order, innovation_covariance(system, P)
+    explained = mm(Sigma_e, weight)
+    # The covariance of the outputs with the next state's error, through which the later samples speak of them.
+    onward = (mm(system.F, P, system.H.T) + system.noise[:n, n:] - mm(K, Sigma_e)).mT
+    return Sigma_e - mm(explained, Sigma_e) - sandwich(onward, later_W), explained, onward
 
 
 def _next(values: Array) -> Array:

@@ -40,7 +40,7 @@ def simulate_runs(model: Model, steps: int, keys: Any, u: Any = None) -> Simulat
     steps, keys = as_count("steps", steps), _as_keys("keys", keys, 1)
     inputs = driving_inputs(given_inputs("u", model, u, steps, len(keys)), model.u_offset, model.delay)
     system = system_of(model)._replace(widening=None)
-    system = with_prior(system) if is_traced(system) else known_start(system)[0]
+    system = with_prior(system) if is_traced(system) else known_start(system).system
     y, x, finite = _simulate(system, model.y_offset, keys, inputs)
     if not is_traced(finite) and not finite:
         raise ValueError(f"the simulation overflows: F is unstable, and steps = {steps} is too long")

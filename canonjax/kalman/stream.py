@@ -1,13 +1,12 @@
 """One record of known numbers, taken piece by piece.
 
-Pieces have a few fixed sizes, so a new length compiles nothing and memory goes only to the result. Wherever the gain
-has settled, matrix products replace the scan up to the next gap.
+Pieces have fixed sizes, so a new length compiles nothing, and the likelihood needs no memory for each sample.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,10 +14,11 @@ import numpy as np
 from canonjax.arrays import Array
 from canonjax.kalman.loops import Scans, scans_for
 from canonjax.kalman.parallel import PARALLEL
+from canonjax.kalman.passes import Progress, passes
+from canonjax.kalman.prior import Start
 from canonjax.kalman.scan import Forward
 from canonjax.kalman.segment import Ending, Segment, filled, filtered, run_backward, run_forward, smoothed
-from canonjax.kalman.settled import Settled, memory
-from canonjax.kalman.system import Gain, System
+from canonjax.kalman.system import System
 
 # The axes of each sample's moments: n states, m outputs.
 _SHAPES: dict[Any, tuple[str, ...]] = {
@@ -28,168 +28,141 @@ _SHAPES: dict[Any, tuple[str, ...]] = {
 _HARMLESS = 1e-2
 
 
-class _Scanned(NamedTuple):
-    span: slice
-    system: System
-    data: Segment
-    passed: Forward
-    scans: Scans
-
-
-class _Stretch(NamedTuple):
-    span: slice
-    settled: Settled
-    states: np.ndarray
-    e: np.ndarray
-
-
 class Stream:
-    """`system` has its P0 filled in. `settled` is its filter, if that starts in the steady state."""
+    """The compiled passes do the work. Segments take the samples that a widening reaches, or all if `parallel`."""
 
-    def __init__(
-        self, system: System, settled: Settled | None, y: np.ndarray, u: np.ndarray, wanted: Any, parallel: bool
-    ) -> None:
-        self.system, self.settled, self.y, self.u = system, None if parallel else settled, y, u
+    def __init__(self, start: Start, y: np.ndarray, u: np.ndarray, wanted: Any, parallel: bool) -> None:
+        self.start, self.system, self.y, self.u = start, start.system, y, u
         self.wanted, self.parallel, self.smoothing = wanted, parallel, wanted in (smoothed, filled)
-        self.axes = dict(zip("mn", system.H.shape, strict=True))
-        self.sizes = _sizes(sum(self.axes.values()), parallel)
-        self.moments = _allocate([(len(y), *(self.axes[axis] for axis in axes)) for axes in _SHAPES[wanted]])
-        self.pieces: list[_Scanned | _Stretch] = []
+        self.n, self.m = self.system.order, y.shape[1]
+        self.passes = passes(self.n, self.m, start.wide, wanted)
+        self.moments = _allocate(len(y), self.n, self.m, wanted) if wanted else []
+        self.segments: list[tuple] = []
+        self.pieces: list[tuple] = []
         self.at, self.loglik = 0, 0.0
-        gaps = np.flatnonzero(np.isnan(y)) // y.shape[1]
-        # The runs without gaps that are long enough to settle in, or that begin the record.
-        starts, stops = np.concatenate([[0], gaps + 1]), np.concatenate([gaps, [len(y)]])
-        long = (stops - starts > 4 * self.sizes[0]) | ((starts == 0) & (stops > 0))
-        self.starts, self.stops = starts[long], stops[long]
 
     def run(self) -> tuple[float, Array, Array, list[np.ndarray]]:
         """The log-likelihood, the next state's mean and covariance, and the wanted moments."""
         if self.system.widening is not None:
             self._scan_head()
-        while self.at < len(self.y) and math.isfinite(self.loglik):
-            run = np.searchsorted(self.stops, self.at, side="right")
-            start, stop = (self.starts[run], self.stops[run]) if run < len(self.stops) else (len(self.y),) * 2
-            if self.settled and start <= self.at:
-                self._glide(self.settled, stop)
-            if self.at < len(self.y):
-                self._scan_on(start, stop)
+        while self.parallel and self._has_more():
+            self._accept(*self._scan(_parallel_size(len(self.y) - self.at, self.n + self.m)))
+        x, P = self._pass_forward()
         if self.smoothing and math.isfinite(self.loglik):
-            self._go_back()
-        return self.loglik, self.system.x0, self.system.P0, self.moments
+            self._scan_back(self._pass_back())
+        return self.loglik, x, P, self.moments
+
+    def _has_more(self) -> bool:
+        return self.at < len(self.y) and math.isfinite(self.loglik)
+
+    def _pass_forward(self) -> tuple[Array, Array]:
+        size, run = self.passes.samples, math.inf if self.start.settled else 0
+        progress = Progress(0, 0, run, self.loglik, self.system.x0, np.asarray(self.system.P0)[None])
+        constant = self.wanted is filtered and self.start.settled and not np.isnan(self.y).any()
+        while self._has_more():
+            z, first = self._piece(size)
+            packed, *passed = self.passes.forward(self.start.matrices, progress._replace(at=first).packed(), z)
+            progress = Progress.unpacked(np.asarray(packed), self.n)
+            if self.wanted is filtered:
+                self._spread(self.at, slice(first, int(progress.at)), passed, constant)
+            elif self.smoothing:
+                self.pieces.append((self.at, first, int(progress.at), z, passed))
+            self.at, self.loglik = self.at + int(progress.at) - first, progress.loglik
+        return progress.mean, progress.cov[0]
+
+    def _piece(self, size: int) -> tuple[np.ndarray, int]:
+        """The next samples of [y, u], and the row at which they begin: they end with the array."""
+        span, first = slice(self.at, self.at + size), max(self.at + size - len(self.y), 0)
+        if not first and not self.u.shape[1]:
+            return self.y[span], 0
+        z = np.zeros((size, self.m + self.u.shape[1]))
+        z[first:, : self.m], z[first:, self.m :] = self.y[span], self.u[span]
+        return z, first
+
+    def _pass_back(self) -> tuple[Array, Array]:
+        """Returns the adjoint (r, W) at the first sample that the passes took."""
+        progress = Progress(0, 0, 0, 0, np.zeros(self.n), np.zeros((2, self.n, self.n)))
+        while self.pieces:
+            at, first, last, z, passed = self.pieces.pop()
+            while last > first:
+                packed = progress._replace(at=last).packed()
+                packed, *found = self.passes.backward(self.start.matrices, packed, z, first, *passed)
+                progress = Progress.unpacked(np.asarray(packed), self.n)
+                reached = int(progress.at)
+                self._spread(at + reached - first, slice(reached, last), found)
+                last = reached
+        return progress.mean, progress.cov[0]
+
+    def _spread(self, at: int, done: slice, found: list[Array], constant: bool = False) -> None:
+        """Copy a pass's rows and slots into the moments. If `constant`, one slot serves the whole record."""
+        rows, column, slots = np.asarray(found[0])[done], 0, map(np.asarray, found[1:])
+        span, numbers = slice(at, at + len(rows)), rows[:, -1].astype(int)
+        for i, whole in enumerate(self.moments):
+            if whole.ndim == 2:
+                whole[span] = rows[:, column : column + whole.shape[1]]
+                column += whole.shape[1]
+            elif not constant:
+                next(slots).take(numbers, 0, whole[span], "clip")
+            elif not at:
+                self.moments[i] = np.broadcast_to(next(slots)[0].copy(), whole.shape)
 
     def _scan_head(self) -> None:
         """Keep the widening apart until the record has narrowed it."""
-        size = self.sizes[0]
-        floor = np.diagonal(self.system.noise)[: self.axes["n"]] + 1e-14 * np.asarray(self.system.P0).diagonal()
+        size = 16 if self.parallel else 128 if self.n + self.m <= 8 else 64 if self.n + self.m <= 16 else 32
+        floor = np.diagonal(self.system.noise)[: self.n] + 1e-14 * np.asarray(self.system.P0).diagonal()
         while True:
-            piece, ending = self._scan(size)
+            data, passed, ending = self._scan(size)
             narrow = (np.diagonal(ending.doubt) <= _HARMLESS * (np.diagonal(ending.P) + floor)).all()
-            if narrow or piece.span.stop == len(self.y):
-                return self._accept(piece, ending, 0)
+            if narrow or data.length == len(self.y):
+                return self._accept(data, passed, ending)
             size *= 8
 
-    def _scan_on(self, start: int, stop: int) -> None:
-        """`start` and `stop` bound the present or the next long run without gaps."""
-        # Up to a run's start, then in growing steps until it settles.
-        expected = len(self.y) if self.parallel else min(abs(start - self.at), self.sizes[-1])
-        expected = min(expected, len(self.y) - self.at)
-        size = next((size for size in self.sizes if expected < (1 if self.parallel else 4) * size), self.sizes[-1])
-        piece, ending = self._scan(size)
-        self._accept(piece, ending, start if piece.span.stop < stop else len(self.y))
-
-    def _scan(self, size: int) -> tuple[_Scanned, Ending]:
+    def _scan(self, size: int) -> tuple[Segment, Forward, Ending]:
         span = slice(self.at, min(self.at + size - 1, len(self.y)))
         length = span.stop - span.start
-        y, u = np.zeros((size, self.axes["m"])), np.zeros((size, self.u.shape[1]))
+        y, u = np.zeros((size, self.m)), np.zeros((size, self.u.shape[1]))
         y[:length], u[:length] = self.y[span], self.u[span]
         missing = np.isnan(y)
         y[missing] = 0.0
         data = Segment(y, u, ~missing, np.int64(length))
-        scans = PARALLEL if self.parallel else scans_for(self.system)
-        passed, ending = _forward(self.system, data, scans)
-        return _Scanned(span, self.system, data, passed, scans), Ending(*map(np.asarray, ending))
+        passed, ending = _forward(self.system, data, self._scans())
+        return data, passed, Ending(*map(np.asarray, ending))
 
-    def _accept(self, piece: _Scanned, ending: Ending, run_start: int) -> None:
+    def _scans(self) -> Scans:
+        return PARALLEL if self.parallel else scans_for(self.start.wide)
+
+    def _accept(self, data: Segment, passed: Forward, ending: Ending) -> None:
+        span = slice(self.at, self.at + int(data.length))
+        if self.wanted is filtered:
+            self._store(span, _filtered(self.system, data, passed))
+        elif self.smoothing:
+            self.segments.append((span, self.system, data, passed))
         self.system = self.system._replace(x0=ending.x, P0=ending.P, widening=None)
-        self.at, self.settled = piece.span.stop, None
-        self.loglik += float(ending.loglik)
-        if self.wanted is filtered:
-            self._store(piece.span, _filtered(piece.system, piece.data, piece.passed))
-        elif self.smoothing:
-            self.pieces.append(piece)
-        if run_start < self.at < len(self.y) and not self.parallel and math.isfinite(self.loglik):
-            self.settled = self._settle(piece, ending, self.at - run_start)
+        self.at, self.loglik = span.stop, self.loglik + float(ending.loglik)
 
-    def _settle(self, piece: _Scanned, ending: Ending, complete: int) -> Settled | None:
-        gains, last = Gain(*map(np.asarray, piece.passed.gains)), piece.data.length
-        scale = np.sqrt(np.abs(np.diagonal(ending.P) + np.diagonal(self.system.noise)[: self.axes["n"]]))
-        scale += 1e-8 * np.sqrt(np.abs(np.diagonal(gains.P[0])) + 1e-200)
-        if not (np.abs(ending.P - gains.P[last - 1]) <= 1e-12 * scale * scale[:, None]).all():
-            return None
-        samples = memory(gains.A[last], 2 * complete)
-        return Settled(self.system, Gain(*(part[last] for part in gains)), samples) if samples else None
-
-    def _glide(self, settled: Settled, stop: int) -> None:
-        """The smoother scans a run's last samples, so that W has settled too when it comes back to the stretch."""
-        span = slice(self.at, stop - (max(settled.memory, self.sizes[0] - 1) if self.smoothing else 0))
-        if span.stop <= span.start:
-            return
-        states = e = None
-        if self.wanted is filtered:
-            states, e = self.moments[2][span], self.moments[4][span]
-        elif self.smoothing:
-            shape = span.stop - span.start, self.axes["n"]
-            states = self.moments[0][span] if self.wanted is smoothed else np.empty(shape)
-            e = np.empty(self.y[span].shape)
-            self.pieces.append(_Stretch(span, settled, states, e))
-        x, loglik = settled.forward(self.system.x0, self.y[span], self.u[span], states, e)
-        if states is not None and e is not None and self.wanted is filtered:
-            self._repeat(span, {1: settled.filter(states, e, self.moments[0][span]), 3: settled.gain.P})
-        self.system, self.at, self.loglik = self.system._replace(x0=x), span.stop, self.loglik + loglik
-        self.starts = np.where(self.stops == stop, self.at, self.starts)
-
-    def _go_back(self) -> None:
-        r, W = np.zeros(self.axes["n"]), np.zeros((self.axes["n"],) * 2)
-        while self.pieces:
-            piece = self.pieces.pop()
-            if isinstance(piece, _Scanned):
-                (r, W), moments = _backward(piece.system, piece.data, piece.passed, (r, W), self.wanted, piece.scans)
-                self._store(piece.span, moments)
-                continue
-            r = piece.settled.smooth(np.asarray(r), piece.states, piece.e)
-            if self.wanted is smoothed:
-                self._repeat(piece.span, {i: self.moments[i][piece.span.stop].copy() for i in (1, 2)})
-            else:
-                self.moments[0][piece.span], self.moments[1][piece.span] = self.y[piece.span], 0.0
+    def _scan_back(self, later: tuple[Array, Array]) -> None:
+        while self.segments:
+            span, system, data, passed = self.segments.pop()
+            later, moments = _backward(system, data, passed, later, self.wanted, self._scans())
+            self._store(span, moments)
 
     def _store(self, span: slice, moments: tuple[Array, ...]) -> None:
         for whole, part in zip(self.moments, moments, strict=True):
             whole[span] = np.asarray(part)[: span.stop - span.start]
 
-    def _repeat(self, span: slice, matrices: dict[int, np.ndarray]) -> None:
-        for i, matrix in matrices.items():
-            if span.stop - span.start == len(self.y):
-                self.moments[i] = np.broadcast_to(matrix, self.moments[i].shape)
-                continue
-            # NumPy copies long rows several times faster than small matrices.
-            target, tile = self.moments[i][span].reshape(-1), np.tile(matrix.ravel(), 1 + 512 // matrix.size)
-            whole = len(target) - len(target) % len(tile)
-            target[:whole].reshape(-1, len(tile))[:], target[whole:] = tile, tile[: len(target) - whole]
 
-
-def _allocate(shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
+def _allocate(length: int, n: int, m: int, wanted: Callable) -> list[np.ndarray]:
     """The covariances share one block: touching fresh memory is most of the time, and large blocks get huge pages."""
+    shapes = [(length, *({"n": n, "m": m}[axis] for axis in axes)) for axes in _SHAPES[wanted]]
     stacks = [shape for shape in shapes if len(shape) == 3]
-    block = iter(np.empty((len(stacks), *stacks[0])) if stacks else ())
+    block = iter(np.empty((len(stacks), *stacks[0])))
     return [next(block) if len(shape) == 3 else np.empty(shape) for shape in shapes]
 
 
-@functools.cache
-def _sizes(width: int, parallel: bool) -> tuple[int, ...]:
-    """The pieces' sizes for this many states and outputs: enough work for a call, little enough for the cache."""
-    if parallel:
-        return tuple(size for size in (16, 256, 4096, 1 << 16, 1 << 20) if size == 16 or size * width**2 < 1 << 27)
-    return (128, 2048) if width <= 8 else (64, 512) if width <= 16 else (32, 256) if width <= 40 else (32,)
+def _parallel_size(samples: int, width: int) -> int:
+    """The least of a few sizes that holds the samples, within what memory allows for this many states and outputs."""
+    sizes = [size for size in (16, 256, 4096, 1 << 16, 1 << 20) if size == 16 or size * width**2 < 1 << 27]
+    return next((size for size in sizes if samples < size), sizes[-1])
 
 
 @functools.partial(jax.jit, static_argnums=2)

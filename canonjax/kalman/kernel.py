@@ -1,0 +1,45 @@
+"""Loops that XLA compiles for a CPU as one piece of machine code, so that their operations cost no dispatch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from canonjax.arrays import Array
+from canonjax.compiling import small_jit
+
+# XLA writes fast code of its own for a product with no side over the first size, and rows or columns within the second.
+_LONGEST_SIDE = 128
+_BAND = 32
+# `invert_positive` may call LAPACK for more, which cannot be done from inside a kernel.
+_MOST_OUTPUTS = 64
+
+
+def fits_kernel(states: int, outputs: int) -> bool:
+    return states + outputs <= _LONGEST_SIDE and outputs <= _MOST_OUTPUTS
+
+
+def kernel(function: Callable, whole: bool) -> Callable:
+    """The jitted function, marked as one kernel if `whole`. The mark changes no result."""
+
+    @functools.wraps(function)
+    def marked(*arguments: Any) -> Any:
+        return set_xla_metadata(jax.jit(function)(*arguments), xla_cpu_small_call="true", inlineable="false")
+
+    return small_jit(marked if whole and jax.default_backend() == "cpu" else function, wide_vectors=True)
+
+
+def product(*matrices: Array) -> Array:
+    """The product of 2-D matrices from the left, in the shapes that are fast inside a kernel."""
+    return functools.reduce(_product, matrices)
+
+
+def _product(a: Array, b: Array) -> Array:
+    a, b = lax.optimization_barrier((a, b))  # or XLA folds transposes into the product, which is then far slower
+    if min(len(a), b.shape[1]) <= _BAND or max(*a.shape, *b.shape) > _LONGEST_SIDE:
+        return a @ b
+    return jnp.concatenate([a[first : first + _BAND] @ b for first in range(0, len(a), _BAND)])
