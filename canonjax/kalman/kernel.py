@@ -1,11 +1,13 @@
 """Loops that XLA compiles for a CPU as one piece of machine code, so that their operations cost no dispatch."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
@@ -36,6 +38,22 @@ def kernel(function: Callable, whole: bool) -> Callable:
 def product(*matrices: Array) -> Array:
     """The product of 2-D matrices from the left, in the shapes that are fast inside a kernel."""
     return functools.reduce(_product, matrices)
+
+
+def symmetric_sum(base: Array, added: Sequence[Array] = (), taken: Sequence[Array] = ()) -> Array:
+    """base + product(*added) - product(*taken), which must be symmetric: only its lower triangle is worked out."""
+    size = len(base)
+
+    def band(first: int, last: int) -> Array:
+        total = base[first:last, :last]
+        for sign, factors in ((1, added), (-1, taken)):
+            if factors:
+                total += sign * product(factors[0][first:last], *factors[1:-1], factors[-1][:, :last])
+        return jnp.pad(total, ((0, 0), (0, size - last)))
+
+    edges = [*range(0, max(size - _BAND // 4, 1), _BAND // 2), size] if size <= _LONGEST_SIDE else [0, size]
+    lower = jnp.concatenate([band(*ends) for ends in itertools.pairwise(edges)])
+    return jnp.where(np.tri(size, dtype=bool), lower, lower.T)
 
 
 def _product(a: Array, b: Array) -> Array:

@@ -15,7 +15,7 @@ from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.faults import is_singular
-from canonjax.kalman.kernel import fits_kernel, kernel, product
+from canonjax.kalman.kernel import fits_kernel, kernel, product, symmetric_sum
 from canonjax.kalman.loops import predict_wide
 from canonjax.kalman.segment import filled, filtered, unexplained
 from canonjax.kalman.settled import lengthened
@@ -57,25 +57,25 @@ class Passes(NamedTuple):
 def passes(n: int, m: int, wide: bool, wanted: Callable | None) -> Passes:
     """`wide` chooses `predict_wide`. A piece has enough work for a call, and little enough for the cache."""
     samples = int(np.clip((1 << 15) // (2 * n + m), 128, 4096))
-    slots = int(np.clip((1 << 16) // (n + m) ** 2, 16, samples))
+    slots = int(np.clip((1 << 16) // (n + m) ** 2, 32, samples))
     forward = functools.partial(_forward, n, _wide_gain if wide else _gain, wanted, slots)
     backward = functools.partial(_backward, n, wanted)
     return Passes(kernel(forward, fits_kernel(n, m)), kernel(backward, fits_kernel(n, m)), samples)
 
 
-def _gain(system: System, P: Array, seen: Array) -> tuple[Array, ...]:
+def _gain(system: System, transposed: Array, P: Array, seen: Array) -> tuple[Array, ...]:
     """`system.predict` in the products that suit a kernel: K', the weight, log det Sigma_e and the next P."""
-    n, columns = system.order, system.theta[:, : system.order]
-    joint = product(columns, P, columns.T) + system.noise
+    n = system.order
+    cross, Sigma_e = jnp.hsplit(product(system.H, P, transposed[:n]) + system.noise[n:], [n])
     both = seen[:, None] & seen
-    weight, logdet = invert_positive(jnp.where(both, joint[n:, n:], jnp.eye(len(seen))))
+    weight, logdet = invert_positive(jnp.where(both, Sigma_e, jnp.eye(len(seen))))
     weight = jnp.where(both, weight, 0.0)
-    Kt = product(weight, joint[n:, :n])
-    logdet = jnp.where(is_singular(weight, jnp.diagonal(joint)[n:]).any(), jnp.nan, logdet)
-    return Kt, weight, logdet, symmetric(joint[:n, :n] - product(joint[:n, n:], Kt))
+    Kt = product(weight, cross)
+    logdet = jnp.where(is_singular(weight, jnp.diagonal(Sigma_e)).any(), jnp.nan, logdet)
+    return Kt, weight, logdet, symmetric_sum(system.noise[:n, :n], (system.F, P, transposed[:n, :n]), (cross.T, Kt))
 
 
-def _wide_gain(system: System, P: Array, seen: Array) -> tuple[Array, ...]:
+def _wide_gain(system: System, _: Array, P: Array, seen: Array) -> tuple[Array, ...]:
     gain, following = predict_wide(system, P, seen)
     return gain.K.T, gain.weight, gain.logdet, following
 
@@ -87,24 +87,26 @@ def _system(matrices: Array, n: int) -> System:
 
 def _forward(n: int, gain: Callable, wanted: Any, size: int, matrices: Array, packed: Array, z: Array) -> tuple:
     """Filter the samples z = [y, u] from the packed progress's `at` to the end. y is NaN where it is missing."""
-    system = _system(matrices, n)
+    system, size = _system(matrices, n), min(size, len(z))
     m, transposed = len(system.H), system.theta.T
-    complete = ~jnp.isnan(z[:, :m]).any(1)
+
+    def complete(k: Array) -> Array:
+        return ~jnp.isnan(_row(z, k)[:m]).any()
 
     def turn(state: tuple) -> tuple:
         (first, slot, run, loglik, x, (P,)), rows, slots = state
         seen = ~jnp.isnan(_row(z, first)[:m])
-        Kt, weight, logdet, following = gain(system, P, seen)
-        repeated = _row(complete, first) & (run == jnp.inf)
+        Kt, weight, logdet, following = gain(system, transposed, P, seen)
+        repeated = seen.all() & (run == jnp.inf)
         floor = jnp.diagonal(system.noise)[:n]
-        run = lengthened(jnp.where(_row(complete, first), run, -1), P, following, floor, lambda: _A(system, Kt))
+        run = lengthened(jnp.where(seen.all(), run, -1), P, following, floor, lambda: _A(system, Kt))
         cost = logdet + seen.sum() * np.log(2 * np.pi)
         response = jnp.hstack([Kt, weight])  # to an innovation
         if wanted is filtered:
             shared = product(system.H, P)
             correction = product(weight, shared)
             response = jnp.hstack([response, correction])
-            slots = _put(slots, slot, symmetric(P - product(shared.T, correction)), P)
+            slots = _put(slots, slot, symmetric_sum(P, taken=(shared.T, correction)), P)
         elif wanted:
             slots = _put(slots, slot, P, response)
 
@@ -122,7 +124,7 @@ def _forward(n: int, gain: Callable, wanted: Any, size: int, matrices: Array, pa
             return k + 1, predicted[:n] + push, loglik - (cost + (weighted * known).sum()) / 2, rows
 
         def shares_gain(state: tuple) -> Array:
-            return (state[0] == first) | ((run == jnp.inf) & (state[0] < len(z)) & _row(complete, state[0]))
+            return (state[0] == first) | ((run == jnp.inf) & (state[0] < len(z)) & complete(state[0]))
 
         at, x, loglik, rows = lax.while_loop(shares_gain, step, (first, x, loglik, rows))
         return Progress(at, slot + 1, run, loglik, x, jnp.where(run == jnp.inf, P, following)[None]), rows, slots
@@ -149,14 +151,14 @@ def _backward(n: int, wanted: Any, matrices: Array, packed: Array, z: Array, fir
         P, (Kt, weight) = _row(covariances, source), jnp.hsplit(_row(responses, source), [n])
         A = _A(system, Kt)
         carried = product(later_W, A)
-        W = product(A.T, carried) + product(H.T, product(weight, H))
+        W = symmetric_sum(product(H.T, product(weight, H)), (A.T, carried))
         run = lengthened(run, later_W, W, 0.0, lambda: A)
         if wanted is filled:
             missing = jnp.isnan(_row(z, last - 1)[:m])
             cov = symmetric(unexplained(system, P, Kt.T, weight, later_W)[0])
             slots = _put(slots, slot, jnp.where(missing[:, None] & missing, cov, 0.0))
         else:
-            slots = _put(slots, slot, symmetric(P - product(P, W, P)), product(A - product(later_P, carried), P))
+            slots = _put(slots, slot, symmetric_sum(P, taken=(P, W, P)), product(A - product(later_P, carried), P))
 
         def step(state: tuple) -> tuple:
             k, r, _, rows = state

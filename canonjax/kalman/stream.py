@@ -56,7 +56,7 @@ class Stream:
         return self.at < len(self.y) and math.isfinite(self.loglik)
 
     def _pass_forward(self) -> tuple[Array, Array]:
-        size, run = self.passes.samples, math.inf if self.start.settled else 0
+        size, run = 128 if len(self.y) <= 128 else self.passes.samples, math.inf if self.start.settled else 0
         progress = Progress(0, 0, run, self.loglik, self.system.x0, np.asarray(self.system.P0)[None])
         constant = self.wanted is filtered and self.start.settled and not np.isnan(self.y).any()
         while self._has_more():
