@@ -12,12 +12,17 @@ Array = Any
 
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is abstract, as under the user's jit, vmap or grad. Values cannot be checked then."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    for tree in trees:
+        if type(tree) is not np.ndarray:  # the usual case, and a quick one
+            for leaf in jax.tree_util.tree_leaves(tree):
+                if isinstance(leaf, jax.core.Tracer):
+                    return True
+    return False
 
 
 def namespace(*trees: Any) -> Any:
     """jax.numpy under a trace, else NumPy, which compiles nothing."""
-    return jnp if is_traced(trees) else np
+    return jnp if is_traced(*trees) else np
 
 
 def as_float(name: str, value: Any) -> Array:

@@ -1,5 +1,6 @@
 """The user's measurements, checked and converted once."""
 
+import functools
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ class Labels:
     dt: float | None = None
 
     @classmethod
+    @functools.lru_cache
     def numbered(cls, outputs: int, inputs: int) -> "Labels":
         return cls(tuple(f"y{i + 1}" for i in range(outputs)), tuple(f"u{i + 1}" for i in range(inputs)))
 
@@ -81,6 +83,8 @@ def records_from_arrays(y: Any, u: Any) -> Records:
 
 def bad_values(y: np.ndarray, u: np.ndarray, labels: Labels) -> str | None:
     """What is wrong with a record's numbers, in words. NaN in y is a missing value, not a fault."""
+    if not np.count_nonzero(np.isinf(y)) and (not u.size or np.isfinite(u).all()):
+        return None
     for name, values, channels, bad, rule in (
         ("y", y, labels.outputs, np.isinf(y), "a finite number, or NaN for a missing value"),
         ("u", u, labels.inputs, ~np.isfinite(u), "a finite number: inputs cannot be missing"),
