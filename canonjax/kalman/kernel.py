@@ -13,6 +13,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from canonjax.arrays import Array
 from canonjax.compiling import small_jit
+from canonjax.devices import platform
 
 # XLA writes fast code of its own for a product with no side over the first size, and rows or columns within the second.
 _LONGEST_SIDE = 128
@@ -21,18 +22,17 @@ _BAND = 32
 _MOST_OUTPUTS = 64
 
 
-def fits_kernel(states: int, outputs: int) -> bool:
-    return states + outputs <= _LONGEST_SIDE and outputs <= _MOST_OUTPUTS
-
-
-def kernel(function: Callable, whole: bool) -> Callable:
-    """The jitted function, marked as one kernel if `whole`. The mark changes no result."""
+def kernel(function: Callable, states: int, outputs: int) -> Callable:
+    """The jitted function, marked as one kernel if the system is small enough to gain. The mark changes no result."""
+    whole = states + outputs <= _LONGEST_SIDE and outputs <= _MOST_OUTPUTS
 
     @functools.wraps(function)
     def marked(*arguments: Any) -> Any:
+        if not whole or platform() != "cpu":
+            return function(*arguments)
         return set_xla_metadata(jax.jit(function)(*arguments), xla_cpu_small_call="true", inlineable="false")
 
-    return small_jit(marked if whole and jax.default_backend() == "cpu" else function, wide_vectors=True)
+    return small_jit(marked, wide_vectors=True)
 
 
 def product(*matrices: Array) -> Array:
@@ -54,6 +54,25 @@ def symmetric_sum(base: Array, added: Sequence[Array] = (), taken: Sequence[Arra
     edges = [*range(0, max(size - _BAND // 4, 1), _BAND // 2), size] if size <= _LONGEST_SIDE else [0, size]
     lower = jnp.concatenate([band(*ends) for ends in itertools.pairwise(edges)])
     return jnp.where(np.tri(size, dtype=bool), lower, lower.T)
+
+
+def times(matrix: Array) -> Callable[[Array], Array]:
+    """The map from v to v @ matrix, for use in a loop. XLA takes columns past a multiple of eight one by one."""
+    width = matrix.shape[1]
+    padded = lax.optimization_barrier(jnp.pad(matrix, ((0, 0), (0, -width % 8 if width > 4 else 0))))
+    return lambda vector: (vector @ padded)[:width]
+
+
+def row(stack: Array, k: Array) -> Array:
+    return lax.dynamic_index_in_dim(stack, k, keepdims=False, allow_negative_indices=False)
+
+
+def with_rows(stacks: tuple[Array, ...], k: Array, values: Sequence[Array]) -> tuple[Array, ...]:
+    """The stacks with a value written into row k of each."""
+    return tuple(
+        lax.dynamic_update_index_in_dim(stack, value, k, 0, allow_negative_indices=False)
+        for stack, value in zip(stacks, values, strict=True)
+    )
 
 
 def _product(a: Array, b: Array) -> Array:

@@ -12,7 +12,7 @@ from canonjax.kalman.system import System
 from canonjax.model import Model, require_one_model
 from canonjax.records import Records, as_records, driving_inputs, split_records
 
-_SYSTEMS: WeakKeyDictionary[Model, System] = WeakKeyDictionary()
+_PARTS: WeakKeyDictionary[Model, tuple[System, Array | None]] = WeakKeyDictionary()
 
 
 class ObservedSystem(NamedTuple):
@@ -25,14 +25,23 @@ class ObservedSystem(NamedTuple):
 
 def system_of(model: Model) -> System:
     """The model's system, with no widening where that is known to be zero."""
-    if (system := _SYSTEMS.get(model)) is not None:
-        return system
-    system = System.of(model)
-    if not is_traced(system.widening) and not np.asarray(system.widening).any():
-        system = system._replace(widening=None)
+    return _parts(model)[0]
+
+
+def _parts(model: Model) -> tuple[System, Array | None]:
+    """The system and the outputs' offset, which is None if it is known to be zero."""
+    if (parts := _PARTS.get(model)) is not None:
+        return parts
+    parts = System.of(model)._replace(widening=_unless_zero(model.P0_diffuse)), _unless_zero(model.y_offset)
     if not is_traced(model) and all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model)):  # immutable
-        _SYSTEMS[model] = system = jax.tree.map(np.asarray, system)
-    return system
+        _PARTS[model] = parts = jax.tree.map(np.asarray, parts)
+    return parts
+
+
+def _unless_zero(array: Array) -> Array | None:
+    if is_traced(array):
+        return array
+    return known if (known := np.asarray(array)).any() else None
 
 
 def checked_records(model: Model, y: Any, u: Any) -> Records:
@@ -78,17 +87,16 @@ def given_inputs(name: str, model: Model, u: Any, steps: int, count: int) -> Arr
 
 def observe(model: Model, records: Records, own: bool = False) -> ObservedSystem:
     """With `own`, the result shares no memory with the user's arrays."""
-    y_offset = namespace(model.y_offset).asarray(model.y_offset)
-    y = each(lambda y: y - y_offset, records.y) if own or is_traced(y_offset) or y_offset.any() else records.y
-    if not model.n_inputs:
-        return ObservedSystem(system_of(model), y, records.u)
-    return ObservedSystem(
-        system_of(model), y, each(lambda u: driving_inputs(u, model.u_offset, model.delay), records.u)
-    )
+    (system, y_offset), y, u = _parts(model), records.y, records.u
+    if own or y_offset is not None:
+        y = each(lambda y: y - (0.0 if y_offset is None else y_offset), y)
+    if model.n_inputs:
+        u = each(lambda u: driving_inputs(u, model.u_offset, model.delay), u)
+    return ObservedSystem(system, y, u)
 
 
 def each(function: Callable[..., Array], *records: Any) -> Any:
     """Apply a function of arrays to stacked records at once, or to each in a list."""
-    if any(isinstance(part, list) for part in records):
+    if list in map(type, records):
         return [function(*parts) for parts in zip(*records, strict=True)]
     return function(*records)

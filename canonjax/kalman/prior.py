@@ -47,11 +47,11 @@ def _share_widening(system: System) -> System:
 
 def known_start(system: System) -> Start:
     """`with_prior` on the host. The last few systems' starts are remembered."""
-    arrays = (None if part is None else np.asarray(part) for part in system)
-    return _known_start(tuple(None if part is None else (part.shape, part.tobytes()) for part in arrays))
+    return _known_start(tuple([None if part is None else (part.shape, np.asarray(part).tobytes()) for part in system]))
 
 
 @functools.lru_cache(maxsize=8)
+@np.errstate(all="ignore")
 def _known_start(key: tuple) -> Start:
     system = System(*(None if part is None else np.frombuffer(part[1]).reshape(part[0]) for part in key))
     settled = False

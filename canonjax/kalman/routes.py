@@ -4,6 +4,7 @@ Under jit, vmap or grad each record is one segment. Known numbers go as a stream
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from canonjax.arrays import Array, is_traced, namespace
+from canonjax.devices import on_host, platform
 from canonjax.kalman.branching import seldom
 from canonjax.kalman.faults import why_no_likelihood
 from canonjax.kalman.loops import SEQUENTIAL, Scans, scans_for
 from canonjax.kalman.observed import ObservedSystem
 from canonjax.kalman.parallel import PARALLEL
-from canonjax.kalman.prior import known_start, traced_steady_gain, with_prior
+from canonjax.kalman.prior import Start, known_start, traced_steady_gain, with_prior
 from canonjax.kalman.segment import Segment, filled, filtered, run_backward, run_forward, smoothed
 from canonjax.kalman.stream import Stream
 from canonjax.kalman.system import Gain, System, predict
@@ -44,22 +46,28 @@ def solve(observed: ObservedSystem, wanted: Callable | None = None, parallel: bo
     if parallel not in (None, True, False):
         raise ValueError(f"parallel must be True, False or None, found {parallel!r}")
     if parallel is None:
-        parallel = len(observed.y) < _MANY and jax.default_backend() != "cpu"
-    traced = is_traced(observed)
-    if traced:
-        parts = list(_traced_parts(observed, wanted, parallel))
-    else:
-        with np.errstate(all="ignore"), jax.core.eval_context():  # known numbers stay known inside the user's jit
-            parts = list(_known_parts(observed, wanted, parallel))
-    loglik = sum(part.loglik for _, part in parts)
-    if not traced and not np.isfinite(loglik):
+        parallel = len(observed.y) < _MANY and platform() != "cpu"
+    if is_traced(*observed):
+        return _joined(observed.y, list(_traced_parts(observed, wanted, parallel)))
+    with jax.core.eval_context():  # known numbers stay known inside the user's jit
+        start = known_start(observed.system)
+        if len(observed.y) == 1 and not isinstance(observed.y, list):
+            solution = _streamed(start, observed.y[0], observed.u[0], wanted, parallel)
+        else:
+            solution = _joined(observed.y, list(_known_parts(start, observed, wanted, parallel)))
+    if not math.isfinite(solution.loglik):
         raise ValueError(why_no_likelihood(observed.system))
+    return solution
+
+
+@np.errstate(all="ignore")
+def _joined(y: Any, parts: list[tuple[Any, Solution]]) -> Solution:
+    """One solution from those of some records each, which come with these records' numbers."""
     fields = [(part.x, part.P, *part.moments) for _, part in parts]
-    gathered = [_gather(observed.y, [rows for rows, _ in parts], field) for field in zip(*fields, strict=True)]
-    x, P, *moments = gathered
-    if isinstance(observed.y, list):
-        moments = [[values[: len(y)] for values, y in zip(part, observed.y, strict=True)] for part in moments]
-    return Solution(loglik if traced else np.float64(loglik), x, P, moments)
+    x, P, *moments = (_gather(y, [rows for rows, _ in parts], field) for field in zip(*fields, strict=True))
+    if isinstance(y, list):
+        moments = [[values[: len(record)] for values, record in zip(part, y, strict=True)] for part in moments]
+    return Solution(sum(part.loglik for _, part in parts), x, P, moments)
 
 
 def _gather(y: Any, rows: list[Any], parts: tuple[Array, ...]) -> Any:
@@ -79,13 +87,22 @@ def _by_length(y: Any) -> dict[int, np.ndarray]:
     return {size: np.flatnonzero(sizes == size) for size in set(sizes.tolist())}
 
 
-def _known_parts(observed: ObservedSystem, wanted: Callable | None, parallel: bool) -> Iterator[tuple[Any, Solution]]:
-    start = known_start(observed.system)
+def _streamed(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None, parallel: bool) -> Solution:
+    stream = Stream(start, y, u, wanted, parallel)
+    if parallel or platform() == "cpu":
+        loglik, x, P, moments = stream.run()
+    else:
+        with on_host():  # a step of a loop costs an accelerator microseconds
+            loglik, x, P, moments = stream.run()
+    return Solution(np.float64(loglik), x[None], P[None], [part[None] for part in moments])
+
+
+def _known_parts(
+    start: Start, observed: ObservedSystem, wanted: Callable | None, parallel: bool
+) -> Iterator[tuple[Any, Solution]]:
     for size, rows in _by_length(observed.y).items() if len(observed.y) >= _MANY else [(0, np.arange(len(observed.y)))]:
         if len(rows) < _MANY or size > _SHORT or parallel:
-            for i in rows:
-                loglik, x, P, moments = Stream(start, observed.y[i], observed.u[i], wanted, parallel).run()
-                yield [i], Solution(loglik, x[None], P[None], [part[None] for part in moments])
+            yield from (([i], _streamed(start, observed.y[i], observed.u[i], wanted, parallel)) for i in rows)
             continue
         fitting = max(_BATCH // (size * len(start.matrices) ** 2), 1)
         count = min(fitting, next(count for count in (16, 128, 1024) if count == 1024 or len(rows) <= 3 * count))

@@ -1,5 +1,6 @@
 """When a covariance recursion has reached its limit, so that the samples up to the next gap can share one gain."""
 
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -9,13 +10,14 @@ from canonjax.arrays import Array
 from canonjax.kalman.kernel import product
 from canonjax.linalg import persistence
 
+SETTLED = math.inf
 # The share of a covariance that may still change in one step, and that may still be due to where it started.
 _NEGLIGIBLE = 1e-12
 _SAMPLES_BETWEEN_TESTS = 4
 
 
 def lengthened(run: Array, before: Array, after: Array, floor: Array, transition: Callable[[], Array]) -> Array:
-    """`run` counts the steps since the last gap, and is infinite once the covariance has settled. This adds one.
+    """`run` counts the steps since the last gap, and is SETTLED once the covariance has settled. This adds one.
 
     The step took the covariance from `before` to `after`. `floor` is added to its variances to judge the change.
     """
@@ -25,8 +27,8 @@ def lengthened(run: Array, before: Array, after: Array, floor: Array, transition
         still = (jnp.abs(after - before) <= _NEGLIGIBLE * scale * scale[:, None]).all()
         return lax.cond(still, lambda: _has_forgotten(transition(), run), lambda: False)
 
-    due = (run > 0) & (jnp.floor(run / _SAMPLES_BETWEEN_TESTS) * _SAMPLES_BETWEEN_TESTS == run) & (run < jnp.inf)
-    return jnp.where(lax.cond(due, is_still, lambda: False), jnp.inf, run + 1)
+    due = (run > 0) & (jnp.floor(run / _SAMPLES_BETWEEN_TESTS) * _SAMPLES_BETWEEN_TESTS == run) & (run < SETTLED)
+    return jnp.where(lax.cond(due, is_still, lambda: False), SETTLED, run + 1)
 
 
 def _has_forgotten(A: Array, steps: Array) -> Array:

@@ -13,19 +13,20 @@ import numpy as np
 
 from canonjax.arrays import Array
 from canonjax.kalman.loops import Scans, scans_for
+from canonjax.kalman.moments import Moments
 from canonjax.kalman.parallel import PARALLEL
-from canonjax.kalman.passes import Progress, passes
+from canonjax.kalman.passes import Progress, backward_pass, forward_pass
 from canonjax.kalman.prior import Start
 from canonjax.kalman.scan import Forward
 from canonjax.kalman.segment import Ending, Segment, filled, filtered, run_backward, run_forward, smoothed
+from canonjax.kalman.settled import SETTLED
 from canonjax.kalman.system import System
 
-# The axes of each sample's moments: n states, m outputs.
-_SHAPES: dict[Any, tuple[str, ...]] = {
-    None: (), filtered: ("n", "nn", "n", "nn", "m"), smoothed: ("n", "nn", "nn"), filled: ("m", "mm"),
-}  # fmt: skip
 # The widening joins P once it adds at most this share to each variance.
 _HARMLESS = 1e-2
+# Tuning: a piece has enough work for a call, and its rows stay in the cache. A short record gets the shortest piece.
+_PIECE_NUMBERS = 1 << 16
+_SHORTEST_PIECE, _LONGEST_PIECE = 128, 4096
 
 
 class Stream:
@@ -35,8 +36,9 @@ class Stream:
         self.start, self.system, self.y, self.u = start, start.system, y, u
         self.wanted, self.parallel, self.smoothing = wanted, parallel, wanted in (smoothed, filled)
         self.n, self.m = self.system.order, y.shape[1]
-        self.passes = passes(self.n, self.m, start.wide, wanted)
-        self.moments = _allocate(len(y), self.n, self.m, wanted) if wanted else []
+        if wanted:
+            constant = wanted is filtered and start.settled and not parallel and not np.isnan(y).any()
+            self.moments = Moments(len(y), self.n, self.m, wanted, constant)
         self.segments: list[tuple] = []
         self.pieces: list[tuple] = []
         self.at, self.loglik = 0, 0.0
@@ -47,64 +49,55 @@ class Stream:
             self._scan_head()
         while self.parallel and self._has_more():
             self._accept(*self._scan(_parallel_size(len(self.y) - self.at, self.n + self.m)))
-        x, P = self._pass_forward()
+        ending = self._pass_forward()
         if self.smoothing and math.isfinite(self.loglik):
             self._scan_back(self._pass_back())
-        return self.loglik, x, P, self.moments
+        return self.loglik, ending.mean, ending.cov[0], self.moments.arrays if self.wanted else []
 
     def _has_more(self) -> bool:
         return self.at < len(self.y) and math.isfinite(self.loglik)
 
-    def _pass_forward(self) -> tuple[Array, Array]:
-        size, run = 128 if len(self.y) <= 128 else self.passes.samples, math.inf if self.start.settled else 0
-        progress = Progress(0, 0, run, self.loglik, self.system.x0, np.asarray(self.system.P0)[None])
-        constant = self.wanted is filtered and self.start.settled and not np.isnan(self.y).any()
+    def _pass_forward(self) -> Progress:
+        forward, run = forward_pass(self.n, self.m, self.wanted, self.start.wide), SETTLED if self.start.settled else 0
+        progress = Progress(0, run, self.loglik, self.system.x0, self.system.P0[None])
         while self._has_more():
-            z, first = self._piece(size)
-            packed, *passed = self.passes.forward(self.start.matrices, progress._replace(at=first).packed(), z)
+            z, first = self._piece()
+            packed, *passed = forward(self.start.matrices, Progress(first, *progress[1:]).packed(), z)
             progress = Progress.unpacked(np.asarray(packed), self.n)
+            last = int(progress.at)
             if self.wanted is filtered:
-                self._spread(self.at, slice(first, int(progress.at)), passed, constant)
+                self.moments.spread(self.at, np.asarray(passed[0])[first:last], passed[1:])
             elif self.smoothing:
-                self.pieces.append((self.at, first, int(progress.at), z, passed))
-            self.at, self.loglik = self.at + int(progress.at) - first, progress.loglik
-        return progress.mean, progress.cov[0]
+                self.pieces.append((self.at - first, first, last, z, passed))
+            self.at, self.loglik = self.at + last - first, progress.loglik
+        return progress
 
-    def _piece(self, size: int) -> tuple[np.ndarray, int]:
-        """The next samples of [y, u], and the row at which they begin: they end with the array."""
+    def _piece(self) -> tuple[np.ndarray, int]:
+        """The next samples of [y, u], and the row at which they begin: any padding comes before them."""
+        size = _SHORTEST_PIECE
+        if len(self.y) > size:
+            size = max(min(_PIECE_NUMBERS // (2 * self.n + self.m), _LONGEST_PIECE), size)
         span, first = slice(self.at, self.at + size), max(self.at + size - len(self.y), 0)
-        if not first and not self.u.shape[1]:
+        if not first and not self.u.size:
             return self.y[span], 0
         z = np.zeros((size, self.m + self.u.shape[1]))
-        z[first:, : self.m], z[first:, self.m :] = self.y[span], self.u[span]
+        z[first:] = np.hstack([self.y[span], self.u[span]]) if self.u.size else self.y[span]
         return z, first
 
     def _pass_back(self) -> tuple[Array, Array]:
         """Returns the adjoint (r, W) at the first sample that the passes took."""
-        progress = Progress(0, 0, 0, 0, np.zeros(self.n), np.zeros((2, self.n, self.n)))
+        backward = backward_pass(self.n, self.m, self.wanted)
+        progress = Progress(0, 0, 0, np.zeros(self.n), np.zeros((2, self.n, self.n)))
         while self.pieces:
-            at, first, last, z, passed = self.pieces.pop()
+            origin, first, last, z, passed = self.pieces.pop()
             while last > first:
-                packed = progress._replace(at=last).packed()
-                packed, *found = self.passes.backward(self.start.matrices, packed, z, first, *passed)
+                packed = Progress(last, *progress[1:]).packed()
+                packed, rows, *slots = backward(self.start.matrices, packed, z, first, *passed)
                 progress = Progress.unpacked(np.asarray(packed), self.n)
                 reached = int(progress.at)
-                self._spread(at + reached - first, slice(reached, last), found)
+                self.moments.spread(origin + reached, np.asarray(rows)[reached:last], slots)
                 last = reached
         return progress.mean, progress.cov[0]
-
-    def _spread(self, at: int, done: slice, found: list[Array], constant: bool = False) -> None:
-        """Copy a pass's rows and slots into the moments. If `constant`, one slot serves the whole record."""
-        rows, column, slots = np.asarray(found[0])[done], 0, map(np.asarray, found[1:])
-        span, numbers = slice(at, at + len(rows)), rows[:, -1].astype(int)
-        for i, whole in enumerate(self.moments):
-            if whole.ndim == 2:
-                whole[span] = rows[:, column : column + whole.shape[1]]
-                column += whole.shape[1]
-            elif not constant:
-                next(slots).take(numbers, 0, whole[span], "clip")
-            elif not at:
-                self.moments[i] = np.broadcast_to(next(slots)[0].copy(), whole.shape)
 
     def _scan_head(self) -> None:
         """Keep the widening apart until the record has narrowed it."""
@@ -134,7 +127,7 @@ class Stream:
     def _accept(self, data: Segment, passed: Forward, ending: Ending) -> None:
         span = slice(self.at, self.at + int(data.length))
         if self.wanted is filtered:
-            self._store(span, _filtered(self.system, data, passed))
+            self.moments.store(span, _filtered(self.system, data, passed))
         elif self.smoothing:
             self.segments.append((span, self.system, data, passed))
         self.system = self.system._replace(x0=ending.x, P0=ending.P, widening=None)
@@ -144,19 +137,7 @@ class Stream:
         while self.segments:
             span, system, data, passed = self.segments.pop()
             later, moments = _backward(system, data, passed, later, self.wanted, self._scans())
-            self._store(span, moments)
-
-    def _store(self, span: slice, moments: tuple[Array, ...]) -> None:
-        for whole, part in zip(self.moments, moments, strict=True):
-            whole[span] = np.asarray(part)[: span.stop - span.start]
-
-
-def _allocate(length: int, n: int, m: int, wanted: Callable) -> list[np.ndarray]:
-    """The covariances share one block: touching fresh memory is most of the time, and large blocks get huge pages."""
-    shapes = [(length, *({"n": n, "m": m}[axis] for axis in axes)) for axes in _SHAPES[wanted]]
-    stacks = [shape for shape in shapes if len(shape) == 3]
-    block = iter(np.empty((len(stacks), *stacks[0])))
-    return [next(block) if len(shape) == 3 else np.empty(shape) for shape in shapes]
+            self.moments.store(span, moments)
 
 
 def _parallel_size(samples: int, width: int) -> int:
