@@ -23,7 +23,7 @@ from canonjax.kalman.system import System
 from canonjax.linalg import invert_positive, symmetric
 
 # Tuning: the most numbers in one stack of slots, which should stay in the cache, and the fewest slots.
-_SLOT_NUMBERS = 1 << 16
+_SLOT_NUMBERS = 1 << 17
 _FEWEST_SLOTS = 32
 
 
