@@ -33,14 +33,13 @@ class Moments:
 
     def spread(self, at: int, rows: np.ndarray, slots: Sequence[Array]) -> None:
         """From a pass's rows, which begin at the sample `at`, and its slots."""
-        span, column, numbers = slice(at, at + len(rows)), 0, rows[:, -1]
+        span, column, numbers = slice(at, at + len(rows)), 0, rows[:, -1].astype(int)
         for whole in self.arrays:
             if whole.ndim == 2:
                 whole[span] = rows[:, column : column + whole.shape[1]]
                 column += whole.shape[1]
-        numbers = None if numbers[0] == numbers[-1] else numbers.astype(int)
         for stack, found in zip(self.stacks, slots, strict=True):
-            if numbers is None:
+            if numbers[0] == numbers[-1]:
                 _repeat(np.asarray(found)[0], stack[span])
             else:
                 np.asarray(found).take(numbers, 0, stack[span], "clip")

@@ -67,7 +67,7 @@ class _Pass:
     """`matrices` is [noise, theta], side by side. The samples are z = [y, u], with NaN where y is missing."""
 
     def __init__(self, n: int, wanted: Any, matrices: Array, z: Array) -> None:
-        noise, theta = jnp.hsplit(matrices, [len(matrices)])
+        noise, theta = jnp.split(matrices, [len(matrices)], 1)
         self.system, self.wanted, self.z = System(theta, noise, np.zeros(n), None, None), wanted, z
         self.n, self.m = n, len(noise) - n
         self.room = min(max(_SLOT_NUMBERS // len(noise) ** 2, _FEWEST_SLOTS), len(z))
@@ -131,7 +131,7 @@ class _Filter(_Pass):
         if self.wide:
             gain, following = predict_wide(system, P, seen)
             return gain.K.T, gain.weight, gain.logdet, following
-        cross, Sigma_e = jnp.hsplit(product(system.H, P, self.transposed[:n]) + system.noise[n:], [n])
+        cross, Sigma_e = jnp.split(product(system.H, P, self.transposed[:n]) + system.noise[n:], [n], 1)
         both = seen[:, None] & seen
         weight, logdet = invert_positive(jnp.where(both, Sigma_e, jnp.eye(self.m)))
         weight = jnp.where(both, weight, 0.0)
@@ -179,7 +179,7 @@ class _Smoother(_Pass):
     def turn(self, state: _State) -> _State:
         H, (last, run, loglik, _, (later_W, later_P)) = self.system.H, state.progress
         source = row(self.filter_rows, last - 1)[-1].astype(int)
-        P, (Kt, weight) = row(self.covariances, source), jnp.hsplit(row(self.responses, source), [self.n])
+        P, (Kt, weight) = row(self.covariances, source), jnp.split(row(self.responses, source), [self.n], 1)
         A = self.transition(Kt)
         carried = product(later_W, A)
         W = symmetric_sum(product(H.T, product(weight, H)), (A.T, carried))

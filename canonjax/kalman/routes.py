@@ -60,7 +60,6 @@ def solve(observed: ObservedSystem, wanted: Callable | None = None, parallel: bo
     return solution
 
 
-@np.errstate(all="ignore")
 def _joined(y: Any, parts: list[tuple[Any, Solution]]) -> Solution:
     """One solution from those of some records each, which come with these records' numbers."""
     fields = [(part.x, part.P, *part.moments) for _, part in parts]

@@ -59,7 +59,7 @@ class Stream:
 
     def _pass_forward(self) -> Progress:
         forward, run = forward_pass(self.n, self.m, self.wanted, self.start.wide), SETTLED if self.start.settled else 0
-        progress = Progress(0, run, self.loglik, self.system.x0, self.system.P0[None])
+        progress = Progress(0, run, self.loglik, self.system.x0, np.asarray(self.system.P0)[None])
         while self._has_more():
             z, first = self._piece()
             packed, *passed = forward(self.start.matrices, Progress(first, *progress[1:]).packed(), z)
