@@ -4,7 +4,8 @@
 
 All start from the same given P0. Times are the best of several warm calls that return every array; statsmodels keeps
 its default shortcut for a settled gain. dynamax is jitted, and takes no gaps. "First call" includes whatever had still
-to be compiled, and "peak" is what NumPy allocated in one call.
+to be compiled, and "peak" is what NumPy allocated in one call. "Writing" is the time that NumPy takes just to fill new
+memory of the result's size. The last table has the range of the ratios over each kind of record.
 """
 
 import argparse
@@ -80,8 +81,14 @@ def peak_megabytes(call):
     return peak / 1e6
 
 
+def writing_seconds(result):
+    numbers = sum(np.size(leaf) for leaf in jax.tree.leaves(result))
+    return timed(partial(np.ones, numbers))[1]
+
+
 def compare(n, m, N, gaps, names=tuple(CALLS), with_peers=True, with_dynamax=True):
-    model, y = example(n, m, N, gaps)
+    """Prints a row for each call, and returns its ratio to the faster peer."""
+    (model, y), ratios = example(n, m, N, gaps), {}
     peers = [statsmodels_calls(model, y) if with_peers else None]
     peers.append(dynamax_calls(model, y) if with_peers and with_dynamax and not gaps else None)
     for name in names:
@@ -89,11 +96,36 @@ def compare(n, m, N, gaps, names=tuple(CALLS), with_peers=True, with_dynamax=Tru
         first, ours = timed(call)
         theirs = [peer and timed(peer[name])[1] for peer in peers]
         cells = [n, m, f"{N:,}", f"{gaps:.0%}", name, *(f"{t * 1e3:.3g}" if t else "" for t in (ours, *theirs))]
-        ratio = f"{min(filter(None, theirs)) / ours:.1f}" if with_peers else ""
-        cells += [ratio, f"{first:.1f}", f"{peak_megabytes(call):.1f}"]
+        if with_peers:
+            ratios[name] = min(filter(None, theirs)) / ours
+        cells += [f"{ratios[name]:.1f}" if with_peers else "", f"{first:.1f}", f"{peak_megabytes(call):.1f}"]
+        cells.append("" if name == "loglik" else f"{writing_seconds(call()) * 1e3:.3g}")
         print("|", " | ".join(map(str, cells)), "|", flush=True)
     if with_peers:
         np.testing.assert_allclose(cj.loglik(model, y), peers[0]["loglik"](), rtol=1e-7)
+    return ratios
+
+
+def summarise(ratios):
+    """`ratios` holds each call's ratio under (states, N, gaps)."""
+    kinds = {}
+    for (n, N, gaps), found in ratios.items():
+        length = f"N = {N:,}" if N < 10_000 else "N from 10,000"
+        kinds.setdefault((bool(gaps), min(N, 10_000), n > 10, length), {}).setdefault(n, []).append(found)
+    print("\n| Record | States | Target | `loglik` | `kalman_filter` | `rts_smoother` |\n" + "|---" * 6 + "|")
+    for (gaps, N, _, length), by_order in sorted(kinds.items()):
+        cases = list(itertools.chain(*by_order.values()))
+        cells = [
+            f"{'10% gaps' if gaps else 'Complete'}, {length}",
+            span(by_order, "d"),
+            2 if gaps or N < 10_000 else 10,
+        ]
+        cells += [span([case[name] for case in cases], ".1f") for name in CALLS]
+        print("|", " | ".join(map(str, cells)), "|")
+
+
+def span(values, style):
+    return " to ".join(dict.fromkeys(format(end(values), style) for end in (min, max)))
 
 
 def main(arguments=()):
@@ -101,17 +133,17 @@ def main(arguments=()):
     parser.add_argument("--full", action="store_true", help="every size and length, which takes longer")
     full = parser.parse_args(arguments).full
     print("| States | Outputs | N | Gaps | Call | canonjax, ms | statsmodels, ms | dynamax, ms | Ratio to the faster "
-          "| First call, s | Peak, MB |\n" + "|---" * 11 + "|")  # fmt: skip
+          "| First call, s | Peak, MB | Writing, ms |\n" + "|---" * 12 + "|")  # fmt: skip
     lengths = (100, 1000, 10_000, 100_000, 1_000_000) if full else (100, 10_000)
-    for (n, m), N, gaps in itertools.product(SIZES if full else SIZES[::2], lengths, (0, 0.1)):
-        if N * n * n <= LARGEST:
-            compare(n, m, N, gaps)
+    cases = itertools.product(SIZES if full else SIZES[::2], lengths, (0, 0.1))
+    ratios = {(n, N, gaps): compare(n, m, N, gaps) for (n, m), N, gaps in cases if N * n * n <= LARGEST}
     if not full:
         compare(2, 1, 1_000_000, 0, names=["loglik"])
     compare(5, 200, 10_000, 0, names=["loglik"], with_dynamax=False)
     compare(5, 200, 1000, 0.1, names=["loglik"])
     for gaps in (0, 0.1):
         compare(2, 1, 10_000_000, gaps, names=["loglik"], with_peers=False)
+    summarise(ratios)
 
 
 if __name__ == "__main__":

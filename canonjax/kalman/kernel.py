@@ -18,6 +18,8 @@ from canonjax.devices import platform
 # XLA writes fast code of its own for a product with no side over the first size, and rows or columns within the second.
 _LONGEST_SIDE = 128
 _BAND = 32
+# Tuning: the rows of a lower triangle that are worked out together.
+_LOWER_BAND = 22
 # `invert_positive` may call LAPACK for more, which cannot be done from inside a kernel.
 _MOST_OUTPUTS = 64
 
@@ -30,6 +32,7 @@ def kernel(function: Callable, states: int, outputs: int) -> Callable:
     def marked(*arguments: Any) -> Any:
         if not whole or platform() != "cpu":
             return function(*arguments)
+        # XLA gives this mark to small loops itself. Without it, each operation of each turn is dispatched alone.
         return set_xla_metadata(jax.jit(function)(*arguments), xla_cpu_small_call="true", inlineable="false")
 
     return small_jit(marked, wide_vectors=True)
@@ -51,7 +54,7 @@ def symmetric_sum(base: Array, added: Sequence[Array] = (), taken: Sequence[Arra
                 total += sign * product(factors[0][first:last], *factors[1:-1], factors[-1][:, :last])
         return jnp.pad(total, ((0, 0), (0, size - last)))
 
-    edges = [*range(0, max(size - _BAND // 4, 1), _BAND // 2), size] if size <= _LONGEST_SIDE else [0, size]
+    edges = [*range(0, max(size - _LOWER_BAND // 2, 1), _LOWER_BAND), size] if size <= _LONGEST_SIDE else [0, size]
     lower = jnp.concatenate([band(*ends) for ends in itertools.pairwise(edges)])
     return jnp.where(np.tri(size, dtype=bool), lower, lower.T)
 

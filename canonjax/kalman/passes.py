@@ -102,7 +102,8 @@ class _Filter(_Pass):
 
     def run(self, packed: Array) -> tuple:
         n, m = self.n, self.m
-        width, shapes = (2 * n + m + 1, [(n, n)] * 2) if self.wanted is filtered else (n + m + 2, [(n, n), (m, n + m)])
+        kept = m, n + (m if self.wanted is filled else n)
+        width, shapes = (2 * n + m + 1, [(n, n)] * 2) if self.wanted is filtered else (n + m + 2, [(n, n), kept])
         return self.loop(self.turn, lambda at: at < len(self.z), packed, width, shapes if self.wanted else [])
 
     def turn(self, state: _State) -> _State:
@@ -119,7 +120,8 @@ class _Filter(_Pass):
             response = jnp.hstack([response, correction])
             slots = with_rows(slots, state.slot, (symmetric_sum(P, taken=(shared.T, correction)), P))
         elif self.wanted:
-            slots = with_rows(slots, state.slot, (P, response))
+            kept = weight if self.wanted is filled else product(weight, self.system.H)
+            slots = with_rows(slots, state.slot, (P, jnp.hstack([Kt, kept])))
         cost = logdet + seen.sum() * np.log(2 * np.pi)
         at, x, loglik, rows = self.means(state, seen, times(response), cost, repeats, run == SETTLED)
         P = jnp.where(run == SETTLED, P, following)
@@ -164,12 +166,13 @@ class _Filter(_Pass):
 class _Smoother(_Pass):
     """Its rows are the means, and its slots (cov, lag_cov), or the outputs' cov.
 
-    It reads the rows [x, weight e, whether the gain repeats the sample before's], and the slots (P, [K', weight]).
+    It reads the rows [x, weight e, whether the gain repeats the sample before's], and the slots (P, [K', weight H]).
+    For the outputs it needs the weight itself there.
     """
 
     def __init__(self, n: int, wanted: Any, matrices: Array, z: Array, first: Array, *passed: Array) -> None:
         super().__init__(n, wanted, matrices, z)
-        self.first, (self.filter_rows, self.covariances, self.responses) = first, passed
+        self.first, (self.filter_rows, self.covariances, self.gains) = first, passed
         self.times_columns = times(self.system.theta[:, :n])
 
     def run(self, packed: Array) -> tuple:
@@ -179,13 +182,13 @@ class _Smoother(_Pass):
     def turn(self, state: _State) -> _State:
         H, (last, run, loglik, _, (later_W, later_P)) = self.system.H, state.progress
         source = row(self.filter_rows, last - 1)[-1].astype(int)
-        P, (Kt, weight) = row(self.covariances, source), jnp.split(row(self.responses, source), [self.n], 1)
+        P, (Kt, kept) = row(self.covariances, source), jnp.split(row(self.gains, source), [self.n], 1)
         A = self.transition(Kt)
         carried = product(later_W, A)
-        W = symmetric_sum(product(H.T, product(weight, H)), (A.T, carried))
+        W = symmetric_sum(product(H.T, product(kept, H) if self.wanted is filled else kept), (A.T, carried))
         run = lengthened(run, later_W, W, 0.0, lambda: A)
         if self.wanted is filled:
-            missing, cov = ~self.seen(last - 1), unexplained(self.system, P, Kt.T, weight, later_W)[0]
+            missing, cov = ~self.seen(last - 1), unexplained(self.system, P, Kt.T, kept, later_W)[0]
             moments = [jnp.where(missing[:, None] & missing, symmetric(cov), 0.0)]
         else:
             moments = [symmetric_sum(P, taken=(P, W, P)), product(A - product(later_P, carried), P)]

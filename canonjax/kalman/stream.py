@@ -1,17 +1,16 @@
 """One record of known numbers, taken piece by piece.
 
-Pieces have fixed sizes, so a new length compiles nothing, and the likelihood needs no memory for each sample.
+Pieces have a few fixed sizes, so a new length seldom compiles anything, and the likelihood needs no memory for each sample.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from canonjax.arrays import Array
+from canonjax.compiling import compiled, small_jit
 from canonjax.kalman.loops import Scans, scans_for
 from canonjax.kalman.moments import Moments
 from canonjax.kalman.parallel import PARALLEL
@@ -101,7 +100,7 @@ class Stream:
 
     def _scan_head(self) -> None:
         """Keep the widening apart until the record has narrowed it."""
-        size = 16 if self.parallel else 128 if self.n + self.m <= 8 else 64 if self.n + self.m <= 16 else 32
+        size = 16 if self.parallel else 32
         floor = np.diagonal(self.system.noise)[: self.n] + 1e-14 * np.asarray(self.system.P0).diagonal()
         while True:
             data, passed, ending = self._scan(size)
@@ -146,16 +145,16 @@ def _parallel_size(samples: int, width: int) -> int:
     return next((size for size in sizes if samples < size), sizes[-1])
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@compiled(static_argnums=2)
 def _forward(system: System, data: Segment, scans: Scans) -> tuple[Forward, Ending]:
     passed, ending = run_forward(system, data, scans)
     return passed._replace(response=None, first=None) if system.widening is None else passed, ending  # type: ignore[arg-type]
 
 
-_filtered = jax.jit(filtered)
+_filtered = small_jit(filtered)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@compiled(static_argnums=(4, 5))
 def _backward(system: System, data: Segment, passed: Forward, later: Any, wanted: Callable, scans: Scans) -> tuple:
     smoothing = run_backward(system, data, passed, later, scans)
     return (smoothing.r[0], smoothing.W[0]), wanted(system, data, smoothing)

@@ -1,9 +1,8 @@
-"""The compiled passes over long records, against a plain filter and smoother: settling, pieces and large systems."""
+"""The compiled passes over long records, against statsmodels: settling, pieces and large systems."""
 
 import jax
 import numpy as np
 import pytest
-import scipy.linalg
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import as_numpy, draw, random_model, riccati
@@ -56,7 +55,7 @@ def test_gaps_anywhere_among_the_pieces(seed, N, gaps, P0):
     check(model, y)
 
 
-@pytest.mark.parametrize(("n", "m", "N"), [(41, 3, 900), (2, 70, 1000), (127, 2, 150)])
+@pytest.mark.parametrize(("n", "m", "N"), [(41, 3, 900), (2, 70, 1000), (130, 2, 60)])
 def test_large_systems(n, m, N):
     """Products in bands, many independent outputs, and a system too large for one kernel. The gaps fill the slots."""
     rng = np.random.default_rng(n)
@@ -87,7 +86,7 @@ def test_the_gain_settles(units, innovations):
     """Also where P itself tends to zero, and whatever the states' units."""
     F, H, K = np.array([[0.9, 0.3 * units], [0, 0.7]]), [1 / units, 1], np.array([[0.5 * units], [0.1]])
     noise = {"Q": K @ K.T, "S": K} if innovations else {"Q": np.diag([units**2, 1])}
-    start = known_start(system_of(cj.Model(F, H, R=1, P0=scipy.linalg.block_diag(units**2, 1), **noise)))
+    start = known_start(system_of(cj.Model(F, H, R=1, P0=np.diag([units**2, 1]), **noise)))
     packed = Progress(0, 0, 0, start.system.x0, start.system.P0).packed()
     (packed,) = forward_pass(2, 1, None, False)(start.matrices, packed, np.zeros((128, 1)))
     assert Progress.unpacked(np.asarray(packed), 2).run == SETTLED
