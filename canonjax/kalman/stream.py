@@ -1,6 +1,6 @@
 """One record of known numbers, taken piece by piece.
 
-Pieces have a few fixed sizes, so a new length seldom compiles anything, and the likelihood needs no memory for each sample.
+Pieces have a few fixed sizes, so a new length seldom compiles, and the likelihood needs no memory for each sample.
 """
 
 import math
