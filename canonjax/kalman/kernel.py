@@ -1,25 +1,22 @@
 """Loops that XLA compiles for a CPU as one piece of machine code, so that their operations cost no dispatch."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from canonjax.arrays import Array
 from canonjax.compiling import small_jit
 from canonjax.devices import platform
+from canonjax.linalg import symmetric
 
 # XLA writes fast code of its own for a product with no side over the first size, and rows or columns within the second.
 _LONGEST_SIDE = 128
 _BAND = 32
-# Tuning: the rows of a lower triangle that are worked out together.
-_LOWER_BAND = 22
 # `invert_positive` may call LAPACK for more, which cannot be done from inside a kernel.
 _MOST_OUTPUTS = 64
 
@@ -44,19 +41,20 @@ def product(*matrices: Array) -> Array:
 
 
 def symmetric_sum(base: Array, added: Sequence[Array] = (), taken: Sequence[Array] = ()) -> Array:
-    """base + product(*added) - product(*taken), which must be symmetric: only its lower triangle is worked out."""
-    size = len(base)
+    """The symmetric part of base + product(*added) - product(*taken), worked out a band of rows at a time.
 
-    def band(first: int, last: int) -> Array:
-        total = base[first:last, :last]
+    Mirroring one triangle would be quicker, but loses as many more digits as the basis is ill-conditioned.
+    """
+
+    def band(rows: slice) -> Array:
+        total = base[rows]
         for sign, factors in ((1, added), (-1, taken)):
             if factors:
-                total += sign * product(factors[0][first:last], *factors[1:-1], factors[-1][:, :last])
-        return jnp.pad(total, ((0, 0), (0, size - last)))
+                total += sign * product(factors[0][rows], *factors[1:])
+        return total
 
-    edges = [*range(0, max(size - _LOWER_BAND // 2, 1), _LOWER_BAND), size] if size <= _LONGEST_SIDE else [0, size]
-    lower = jnp.concatenate([band(*ends) for ends in itertools.pairwise(edges)])
-    return jnp.where(np.tri(size, dtype=bool), lower, lower.T)
+    height = _BAND if len(base) <= _LONGEST_SIDE else len(base)
+    return symmetric(jnp.concatenate([band(slice(first, first + height)) for first in range(0, len(base), height)]))
 
 
 def times(matrix: Array) -> Callable[[Array], Array]:

@@ -92,6 +92,17 @@ def test_the_gain_settles(units, innovations):
     assert Progress.unpacked(np.asarray(packed), 2).run == SETTLED
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_an_ill_conditioned_basis_keeps_its_digits(seed):
+    rng = np.random.default_rng(seed)
+    model, y = random_model(rng, 5, 2, P0=np.eye(5)), rng.standard_normal((100, 2))
+    left, right = (np.linalg.qr(rng.standard_normal((5, 5)))[0] for _ in range(2))
+    s, T = as_numpy(model), left * np.geomspace(1, 500, 5) @ right
+    inverse = np.linalg.inv(T)
+    skewed = cj.Model(T @ s.F @ inverse, s.H @ inverse, T @ s.Q @ T.T, s.R, P0=T @ T.T)
+    close(cj.loglik(skewed, y), by_statsmodels(model, y).llf)
+
+
 def test_a_steady_filter_stores_one_covariance():
     rng = np.random.default_rng(1)
     filtered = check(random_model(rng, 2, 1), rng.standard_normal((9000, 1)))[0]
