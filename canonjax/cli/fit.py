@@ -2,12 +2,16 @@
 
 import argparse
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from canonjax.arrays import as_choice
 from canonjax.cli.files import check_outputs, concerning, read, select
-from canonjax.estimate.identify import identify
+from canonjax.cli.process import hasty_compilation
+from canonjax.command import IS_THE_COMMAND
+from canonjax.estimate.identification.identify import identify
+from canonjax.estimate.identification.screen import MOST_VALUES
 from canonjax.forms.form import NOISES
 from canonjax.io.atomic import atomic_write
 from canonjax.io.saving import save
@@ -33,11 +37,17 @@ def run(arguments: argparse.Namespace) -> None:
         if u is None and (options["delay"] or options["feedthrough"]):
             raise ValueError("--delay and --feedthrough concern inputs, but there are none: name them with --inputs")
         _show_notes(notes)
-        fit = identify(y, u, **options)
+        # The screen then ends so near the maximum that compiling the fit takes far longer than running it.
+        brief = y.size <= MOST_VALUES and not y.isna().any(axis=None) and arguments.noise in (None, "innovations")
+        compilation: Any = hasty_compilation if brief and IS_THE_COMMAND else nullcontext
+        with compilation():
+            fit = identify(y, u, **options)
     # The files come before the summary, so that a closed pipe does not cost the fit.
     if arguments.out:
         save(fit, arguments.out)
-    summary, validation = fit.summary(), validate(fit)
+    summary = fit.summary()  # its error bars can run for longer than they compile
+    with compilation():
+        validation = validate(fit)
     if arguments.report:
         from canonjax.cli.report import report  # matplotlib is slow to import
 
