@@ -19,9 +19,16 @@ _CPU_OPTIONS = {
 }
 
 
-def small_jit(function: Callable, **options: Any) -> Callable:
+def small_jit(function: Callable, wide_vectors: bool = False, **options: Any) -> Callable:
     """Only for functions that are never called under another JAX transformation."""
-    jitted = functools.cache(lambda backend: jax.jit(function, compiler_options=_accepted_options(backend), **options))
+
+    @functools.cache
+    def jitted(backend: str) -> Callable:
+        tuning = _accepted_options(backend)
+        if tuning and wide_vectors:
+            tuning = tuning | {"xla_cpu_prefer_vector_width": 512}
+        return jax.jit(function, compiler_options=tuning, **options)
+
     return functools.wraps(function)(lambda *arguments: jitted(platform())(*arguments))
 
 

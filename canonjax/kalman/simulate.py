@@ -8,8 +8,8 @@ import numpy as np
 
 from canonjax.arrays import Array, as_count, is_traced
 from canonjax.devices import platform
+from canonjax.kalman.observed import given_inputs, system_of
 from canonjax.kalman.prior import known_start, with_prior
-from canonjax.kalman.problem import given_inputs, system_of
 from canonjax.kalman.results import Axes, Simulation
 from canonjax.kalman.roots import root
 from canonjax.kalman.system import System
@@ -43,7 +43,7 @@ def simulate_runs(model: Model, steps: int, keys: Any, u: Any = None) -> Simulat
     steps, keys = as_count("steps", steps), _as_keys("keys", keys, 1)
     inputs = driving_inputs(given_inputs("u", model, u, steps, len(keys)), model.u_offset, model.delay)
     system = system_of(model)._replace(widening=None)
-    system = with_prior(system) if is_traced(system) else known_start(system)[0]
+    system = with_prior(system) if is_traced(system) else known_start(system).system
     y, x, finite = _simulate(system, model.y_offset, keys, inputs)
     if not is_traced(finite) and not finite:
         raise ValueError(f"the simulation overflows: F is unstable, and steps = {steps} is too long")
