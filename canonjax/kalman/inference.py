@@ -1,7 +1,7 @@
 """The likelihood, the Kalman filter, the smoother and their steady state.
 
 Each takes one record or several (experiments on one system), with NaN for missing outputs, and works under jit, vmap
-and grad. `parallel` chooses the parallel-in-time recursions; by default they are used on a GPU.
+and grad. `parallel` chooses the parallel-in-time recursions; they are the default for traced values on a GPU.
 """
 
 from typing import Any

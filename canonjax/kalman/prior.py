@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from canonjax.devices import on_host
 from canonjax.kalman.faults import hidden_pole, is_singular, why_no_steady_state
 from canonjax.kalman.loops import is_wide
 from canonjax.kalman.riccati import steady_gain
@@ -82,7 +83,7 @@ def _is_vague(system: System) -> bool:
 
 def known_steady_gain(system: System) -> Gain:
     """The steady gain on the host, or a ValueError that says why there is none."""
-    with jax.core.eval_context():
+    with jax.core.eval_context(), on_host():
         gain = Gain(*map(np.asarray, traced_steady_gain(system)))
     n, H = system.order, system.H
     variances = (H @ gain.P * H).sum(1) + np.diagonal(system.noise)[n:]

@@ -3,6 +3,7 @@
 Under jit, vmap or grad each record is one segment. Known numbers go as a stream, or in batches if many are short.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -45,11 +46,12 @@ def solve(observed: ObservedSystem, wanted: Callable | None = None, parallel: bo
     """
     if parallel not in (None, True, False):
         raise ValueError(f"parallel must be True, False or None, found {parallel!r}")
-    if parallel is None:
-        parallel = len(observed.y) < _MANY and platform() != "cpu"
     if is_traced(*observed):
+        parallel = len(observed.y) < _MANY and platform() != "cpu" if parallel is None else parallel
         return _joined(observed.y, list(_traced_parts(observed, wanted, parallel)))
-    with jax.core.eval_context():  # known numbers stay known inside the user's jit
+    parallel = bool(parallel)
+    # Known numbers stay known inside the user's jit.
+    with jax.core.eval_context(), contextlib.nullcontext() if parallel else on_host():
         start = known_start(observed.system)
         if len(observed.y) == 1 and not isinstance(observed.y, list):
             solution = _streamed(start, observed.y[0], observed.u[0], wanted, parallel)
@@ -87,12 +89,7 @@ def _by_length(y: Any) -> dict[int, np.ndarray]:
 
 
 def _streamed(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None, parallel: bool) -> Solution:
-    stream = Stream(start, y, u, wanted, parallel)
-    if parallel or platform() == "cpu":
-        loglik, x, P, moments = stream.run()
-    else:
-        with on_host():  # a step of a loop costs an accelerator microseconds
-            loglik, x, P, moments = stream.run()
+    loglik, x, P, moments = Stream(start, y, u, wanted, parallel).run()
     return Solution(np.float64(loglik), x[None], P[None], [part[None] for part in moments])
 
 
