@@ -16,7 +16,7 @@ from timing import cold_and_warm, peak_gigabytes, row, seconds, table
 import canonjax as cj
 
 N = 10_000
-PATIENCE = 75  # seconds, after which statsmodels is stopped short and the ratios are lower bounds
+PATIENCE = 150  # seconds, after which statsmodels is stopped short and the ratios are lower bounds
 SYSTEMS = {k: cj.thesis.experiment(k) for k in (1, 2, 3, 4)}
 
 

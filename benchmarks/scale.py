@@ -52,11 +52,11 @@ def many_outputs(m, steps, runs=None):
     return timed_fit(random_model(5, m), cj.forms.free(5, noise="diagonal-R"), steps, runs)
 
 
-def study():
+def study(k, runs):
     import canonjax as cj
 
-    system = cj.thesis.experiment(4)
-    took, result = seconds(lambda: cj.monte_carlo(system.model, system.form, 10_000, runs=1000, key=jax.random.key(0)))
+    system = cj.thesis.experiment(k)
+    took, result = seconds(lambda: cj.monte_carlo(system.model, system.form, 10_000, runs=runs, key=jax.random.key(0)))
     return took, f"{result.fits.converged.mean():.1%} converged"
 
 
@@ -76,7 +76,7 @@ CASES = {
     "states": ("50 states, 20 outputs, N = 20,000", many_states),
     "outputs": ("5 states, 200 outputs, diagonal R, N = 10,000", partial(many_outputs, 200, 10_000)),
     "trials": ("300 trials of 100 samples and 40 channels", partial(many_outputs, 40, 100, 300)),
-    "study": ("A study of 1,000 runs of Experiment 4", study),
+    "study": ("A study of 100,000 runs of Experiment 1", partial(study, 1, 100_000)),
     "one-core": ("256 fits of Experiment 2, one core", partial(batch, 1)),
     "two-cores": ("The same, two cores", partial(batch, 2)),
 }
