@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         if u is None and (options["delay"] or options["feedthrough"]):
             raise ValueError("--delay and --feedthrough concern inputs, but there are none: name them with --inputs")
         _show_notes(notes)
-        # The screen then ends so near the maximum that compiling the fit takes far longer than running it.
+        # On such a table, compiling the fit takes far longer than running it.
         brief = y.size <= MOST_VALUES and not y.isna().any(axis=None) and arguments.noise in (None, "innovations")
         compilation: Any = hasty_compilation if brief and IS_THE_COMMAND else nullcontext
         with compilation():

@@ -30,7 +30,7 @@ def solve_batch(
     job: Job, records: Records, inits: list[Model], count: Callable[[int], object]
 ) -> tuple[Fields, dict[int, str]]:
     """The fits, and by run the reasons why some data could not be fitted. `inits` is none, one, or one for each run."""
-    wide = bool(devices.accelerators()) and len(records) >= FEWEST_ON_ACCELERATOR
+    wide = bool(devices.accelerators()) and len(records) >= FEWEST_ON_ACCELERATOR and _mostly_complete(records)
 
     def solve_block(runs: range) -> tuple[Fields, dict[int, str]]:
         accelerator = devices.accelerators()[0] if wide else None
@@ -51,6 +51,11 @@ def solve_batch(
     else:
         blocks = shared_map(solve_block, _host_blocks(job, records), parallel_map)
     return joined([fields for fields, _ in blocks]), {i: why for _, own in blocks for i, why in own.items()}
+
+
+def _mostly_complete(records: Records) -> bool:
+    """Records with gaps are fitted on the host, where large blocks of them would only fill the memory."""
+    return bool(np.mean([np.isnan(y).any() for y in records.y[:: 1 + len(records) // 16]]) < 0.5)
 
 
 def _posed(job: Job, records: Records, runs: range, has_init: bool, accelerator: Any) -> list[Problem | str]:

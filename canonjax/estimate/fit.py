@@ -24,7 +24,7 @@ from canonjax.parallel import single_threaded_blas
 from canonjax.progress import progress_bar
 from canonjax.records import Records, as_records
 
-_MOST_DIFFUSE_RECORDS = 4
+MOST_DIFFUSE_RECORDS = 4
 
 
 def fit(
@@ -42,7 +42,7 @@ def fit(
     iteration's model.
     """
     records = _concrete(as_records(y, u))
-    if start == "auto" and len(records) > _MOST_DIFFUSE_RECORDS:
+    if start == "auto" and len(records) > MOST_DIFFUSE_RECORDS:
         start = "estimated"
     inits = as_inits(init, None)
     job = job_of(records, form, method, inits, start, offset, delay, optimizer, max_iter, tol, keep_path)

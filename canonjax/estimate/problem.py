@@ -53,6 +53,8 @@ class _remembered:
         self.function = function
 
     def __get__(self, instance: Any, owner: type) -> Any:
+        if instance is None:
+            return self
         return vars(instance).setdefault(self.function.__name__, self.function(instance))
 
 

@@ -69,28 +69,36 @@ class Rounds:
         for group in wide:
             self._upload(group.route, group.owners)
         jobs: list[Callable[[], Outcome]] = [functools.partial(self._on_accelerator, wide)] if wide else []
-        for group in narrow:
+        memory, slots = self.memory, [group.slots for group in narrow]
+        if staged := bool(self.accelerator and narrow):  # the host's runs cross over together, into a pool of their own
+            rows = np.sort(np.concatenate(slots))
+            memory, slots = Pool(self.fresh, len(rows)), [np.searchsorted(rows, own) for own in slots]
+            memory.tree = jax.tree.map(np.array, self.memory.fetch(rows))
+        for group, own in zip(narrow, slots, strict=True):
             width = self.width if group.route == Route("lags", LADDER[0]) and not group.assess else 1
-            whole = group._replace(state=group.state._replace(memory=self.memory.fetch(group.slots)))
-            jobs += [functools.partial(self._on_host, chunk, width) for chunk in whole.chunks(width)]
-        outcomes = parallel_map(lambda job: job(), jobs)
-        if narrow:
-            own = concatenate(outcomes[bool(wide) :])
-            self.memory.store(np.concatenate([group.slots for group in narrow]), own.state.memory)
-            outcomes[bool(wide) :] = [own._replace(state=own.state._replace(memory=None))]
-        return concatenate(outcomes)
+            chunks = group._replace(slots=own).chunks(width)
+            jobs += [functools.partial(self._on_host, chunk, width, memory) for chunk in chunks]
+        outcome = concatenate(parallel_map(lambda job: job(), jobs))
+        if staged:
+            self.memory.store(rows, memory.tree)
+        return outcome
 
     def _is_wide(self, group: Group) -> bool:
         """Routes along the record itself take too many small steps for an accelerator."""
         return bool(self.accelerator) and group.route.kind == "lags" and len(group.runs) >= _RUNS_A_CORE * cores()
 
-    def _on_host(self, chunk: Group, width: int) -> Outcome:
+    def _on_host(self, chunk: Group, width: int, memory: Pool) -> Outcome:
         kernel, began = _compiled(self.method, chunk.route, chunk.assess, width), time.perf_counter()
         data = [self.problems[i].data(chunk.route) for i in filled_up(chunk.owners, width)]
         if width == 1:
-            result = kernel(take(chunk.state, 0), data[0], self.limits)
-            return _outcome(chunk, jax.tree.map(lambda leaf: np.asarray(leaf)[None], result), began)
-        return _outcome(chunk, kernel(_widened(chunk.state, width), stack(data), self.limits), began)
+            state = take(chunk.state, 0)._replace(memory=memory.fetch(chunk.slots[0]))
+            result = jax.tree.map(lambda leaf: np.asarray(leaf)[None], kernel(state, data[0], self.limits))
+        else:
+            state = _widened(chunk.state, width)._replace(memory=memory.fetch(filled_up(chunk.slots, width)))
+            result = kernel(state, stack(data), self.limits)
+        outcome = _outcome(chunk, result, began)
+        memory.store(chunk.slots, outcome.state.memory)
+        return outcome._replace(state=outcome.state._replace(memory=None))
 
     def _on_accelerator(self, groups: list[Group]) -> Outcome:
         outcomes = []

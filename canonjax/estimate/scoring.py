@@ -121,9 +121,10 @@ class Scoring(Method):
 def _verdict(state: State, limits: Limits) -> Array:
     stuck, spent = (state.memory.idle >= _PATIENCE) & (limits.tol > 0), state.iterations >= limits.max_iter
     polished = (state.remaining < 1e-4 * limits.tol) | (state.memory.close > 2)
+    certain = polished | stuck | (spent & (state.remaining < CERTAIN * limits.tol))
     return first_that_holds(
         (state.status != Status.RUNNING.value, state.status),
-        ((state.remaining < limits.tol) & (polished | stuck | spent), Status.CONVERGED),
+        ((state.remaining < limits.tol) & certain, Status.CONVERGED),
         (stuck, Status.STALLED),
         (spent, Status.LIMIT),
     )

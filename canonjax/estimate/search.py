@@ -27,8 +27,10 @@ def search(
 ) -> tuple[Runs, np.ndarray]:  # fmt: skip
     """All runs, and each problem's best. A problem goes on to the next stage of starts until enough agree."""
     runs = Runs(method, problems, limits, sum(map(len, stages)), max(map(len, stages)), batched, accelerator)
-    weak, long, complete = np.array([(p.is_weakly_predictable, p.is_long, not p.has_gaps) for p in problems]).T
-    narrow_peaks = weak & long & complete & (not method.layout.form.prior)
+    free = not method.layout.form.prior
+    narrow_peaks = np.array(
+        [free and own.is_long and not own.has_gaps and own.is_weakly_predictable for own in problems]
+    )
     unsettled, columns = np.arange(len(problems)), itertools.count()
     for stage in stages:
         for starter, column in zip(stage, columns, strict=False):
@@ -38,8 +40,7 @@ def search(
         while runs.advance():
             _drop_needless(runs, narrow_peaks)
             each_round()
-        unsettled = unsettled[~_settled(runs, runs.grid[unsettled], (weak | ~long)[unsettled])]
-        if not len(unsettled):
+        if stage is stages[-1] or not len(unsettled := unsettled[~_settled(runs, unsettled)]):
             break
     return runs, _best(runs, runs.grid)
 
@@ -56,11 +57,13 @@ def _best(runs: Runs, grid: np.ndarray) -> np.ndarray:
     return grid[rows, np.where(close.any(1), close.argmax(1), highest)]
 
 
-def _settled(runs: Runs, grid: np.ndarray, sparse: np.ndarray) -> np.ndarray:
-    method, best = runs.method, _best(runs, grid)
+def _settled(runs: Runs, which: np.ndarray) -> np.ndarray:
+    method, grid = runs.method, runs.grid[which]
+    best = _best(runs, grid)
     height = _objectives(runs, best)
     if not method.reaches_maxima:
         return height > -np.inf
+    sparse = np.array([not runs.problems[i].is_long or runs.problems[i].is_weakly_predictable for i in which])
     flat = sparse & (runs.state.iterations[best] > _LONG_CLIMB) & (method.layout.size < _AFFORDABLE)
     agreed = (_objectives(runs, grid) > height[:, None] - _AGREEMENT).sum(1) >= (2 if method.is_thorough else 1)
     return (runs.state.status[best] == Status.CONVERGED) & agreed & ~(flat & method.is_thorough)

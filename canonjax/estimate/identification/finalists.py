@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from canonjax.estimate.fit import fit
+from canonjax.estimate.fit import MOST_DIFFUSE_RECORDS, fit
 from canonjax.estimate.identification.screen import Structure
 from canonjax.estimate.identification.selection import Selection
 from canonjax.estimate.identification.shrinkage import FEW_VALUES, prior_around
@@ -26,7 +26,6 @@ from canonjax.records import Records
 # A free basis is safe, and compiled once for all indices. But it has order² more parameters.
 _HIGHEST_FREE_ORDER = 10
 _WELL_CONDITIONED = 1e5
-_MOST_DIFFUSE_RECORDS = 4  # with more, `fit` estimates the first state's distribution
 _FEW_PARAMETERS = 40  # for which more starts cost little
 _MOST_ITERATIONS = 200  # with more parameters: past this a run is only crawling along a ridge
 
@@ -49,7 +48,7 @@ class Finalists:
                 "the prior in its form, and its error bars are too narrow: pass shrink=False for plain maximum "
                 "likelihood."
             )
-        self.refines = selection.is_exact and len(records) <= _MOST_DIFFUSE_RECORDS
+        self.refines = selection.is_exact and len(records) <= MOST_DIFFUSE_RECORDS
         self.left_out = max(best.delay) if self.screen.begins_in_motion(best) else 0
 
     @property
