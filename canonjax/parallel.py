@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 
 class _Worker(threading.local):
     cancelled: threading.Event | None = None
-    has_core = False
+    share: Callable[[], int] | None = None  # how many cores it may use now, if not all
     device: Any = None
 
 
@@ -33,13 +33,14 @@ def cores() -> int:
 
 
 def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """The results in order, from the host's cores. Inside another parallel_map it runs in place, as they are taken."""
+    """The results in order, from the host's cores. Inside another parallel_map it takes only those left idle."""
     _stop_if_cancelled()
-    if len(items) < 2 or _worker.has_core:
+    share = _worker.share() if _worker.share else None
+    if len(items) < 2 or share == 1:
         with devices.on_host():
             return [_unless_cancelled(function, item) for item in items]
     hosts = devices.host_devices()
-    return _in_threads(function, items, hosts, max(cores(), len(hosts)), has_core=True)
+    return _in_threads(function, items, hosts, share or max(cores(), len(hosts)), has_core=True)
 
 
 def accelerator_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -52,13 +53,19 @@ def _in_threads(
     function: Callable[[Item], Result], items: Sequence[Item], places: list[Any], threads: int, has_core: bool
 ) -> list[Result]:
     cancelled, turns = threading.Event(), itertools.cycle(places)
+    finished: list[None] = []
+
+    def share() -> int:
+        return max(threads // (len(items) - len(finished)), 1)
 
     def enlist() -> None:
-        _worker.cancelled, _worker.has_core, _worker.device = cancelled, has_core, next(turns)
+        _worker.cancelled, _worker.share, _worker.device = cancelled, share if has_core else None, next(turns)
 
     def work(item: Item) -> Result:
         with devices.on_device(_worker.device):
-            return _unless_cancelled(function, item)
+            result = _unless_cancelled(function, item)
+        finished.append(None)
+        return result
 
     pool = ThreadPoolExecutor(threads, initializer=enlist)
     try:
