@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
+
 from canonjax import devices
 
 Item = TypeVar("Item")
@@ -74,6 +76,13 @@ def _in_threads(
     finally:
         cancelled.set()
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def split(span: range, size: int, workers: int = 1) -> list[range]:
+    """Into nearly equal parts of at most `size`, as many for each worker."""
+    parts = min(-(-len(span) // (size * workers)) * workers, len(span))
+    edges = np.linspace(span.start, span.stop, parts + 1).round().astype(int).tolist()
+    return [range(first, last) for first, last in itertools.pairwise(edges)]
 
 
 def first_call_alone(function: Callable) -> Callable:

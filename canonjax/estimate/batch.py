@@ -18,7 +18,7 @@ from canonjax.estimate.solve import solve
 from canonjax.estimate.status import Status
 from canonjax.estimate.survey import surveys_of
 from canonjax.model import Model
-from canonjax.parallel import accelerator_map, cores, parallel_map
+from canonjax.parallel import accelerator_map, cores, parallel_map, split
 from canonjax.records import Records, bad_values
 
 # A smaller batch is done on the host before an accelerator's code would have compiled.
@@ -83,7 +83,7 @@ def _host_blocks(job: Job, records: Records) -> list[range]:
     width, values = host_width(job.method), _values(records)
     size = max(1, min(_BLOCK_VALUES // values, 16 * width), min(16 * _BLOCK_VALUES // values, width))
     workers = cores() if process_count() == 1 else 8  # all processes must agree on the blocks
-    return _split(len(records), size, max(1, min(workers, len(records) // (2 * width))))
+    return split(range(len(records)), size, process_count() * max(1, min(workers, len(records) // (2 * width))))
 
 
 def _accelerator_blocks(job: Job, records: Records) -> list[range]:
@@ -91,15 +91,8 @@ def _accelerator_blocks(job: Job, records: Records) -> list[range]:
     accelerators, channels = devices.accelerators(), _values(records) // max(records.lengths)
     kept = 4 * sum(np.size(leaf) for leaf in jax.tree.leaves(job.method.fresh_memory())) + 2 * LADDER[1] * channels**2
     size = min(devices.spare_bytes(accelerators[0]) // (8 * kept), 128 * _BLOCK_VALUES // _values(records), 1 << 14)
-    return _split(len(records), max(size, 1), len(accelerators))
+    return split(range(len(records)), max(size, 1), process_count() * len(accelerators))
 
 
 def _values(records: Records) -> int:
     return max(records.lengths) * (len(records.labels.outputs) + len(records.labels.inputs) + 1)
-
-
-def _split(count: int, size: int, workers: int) -> list[range]:
-    """Into parts of at most `size`, as many for each worker."""
-    workers *= process_count()
-    parts = min(-(-count // (size * workers)) * workers, count)
-    return [range(*edges) for edges in itertools.pairwise(np.linspace(0, count, parts + 1).astype(int).tolist())]

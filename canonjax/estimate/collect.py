@@ -51,13 +51,17 @@ def failed_fields(method: Method, code: Status, count: int, dt: float | None, de
 
 
 def joined(parts: Sequence[Fields]) -> Fields:
-    """One batch. A finished run's trace repeats its last entry."""
-    longest = np.arange(max(part["trace"].loglik.shape[1] for part in parts))
+    longest = max(part["trace"].loglik.shape[1] for part in parts)
 
     def extended(part: Fields) -> Fields:
-        return part | {"trace": take(part["trace"], np.s_[:, np.minimum(longest, part["trace"].loglik.shape[1] - 1)])}
+        return part | {"trace": jax.tree.map(lambda leaf: lengthened(leaf, longest), part["trace"])}
 
     return concatenate([*map(extended, parts)])
+
+
+def lengthened(trace: np.ndarray, length: int) -> np.ndarray:
+    """An array of a batch's trace, in which finished runs repeat their last entry."""
+    return trace if trace.shape[1] == length else trace[:, np.minimum(np.arange(length), trace.shape[1] - 1)]
 
 
 def _model(system: System, y_mean: np.ndarray, u_mean: np.ndarray, dt: float | None, delay: Sequence[int]) -> Model:

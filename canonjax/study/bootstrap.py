@@ -15,8 +15,9 @@ from canonjax.kalman.inference import rts_smoother
 from canonjax.kalman.results import Interval
 from canonjax.kalman.simulate import run_keys
 from canonjax.model import Model
+from canonjax.parallel import split
 from canonjax.progress import progress_bar
-from canonjax.study.chunks import Chunk, as_chunk, as_runs, chunk_size, joined, simulated_outputs, split
+from canonjax.study.chunks import Chunk, as_chunk, as_runs, chunk_size, joined, simulated_outputs
 from canonjax.systems.scales import changed, on_host
 
 

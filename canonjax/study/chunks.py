@@ -1,7 +1,6 @@
 """Many runs a chunk at a time: their simulation, and their fits as flat arrays that join into one batch."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from canonjax.arrays import as_count
 from canonjax.devices import platform
+from canonjax.estimate.collect import lengthened
 from canonjax.estimate.result import Fit, Source, Trace
 from canonjax.estimate.uncertainty import ErrorBars
 from canonjax.kalman.simulate import run_keys, simulate_runs
@@ -37,12 +37,6 @@ def chunk_size(model: Model, steps: int, parameters: int) -> int:
     values = steps * model.n_outputs + 2 * parameters**2
     most = _CHUNK_RUNS if platform() == "cpu" else 8 * _CHUNK_RUNS
     return int(np.clip(most // _CHUNK_RUNS * _CHUNK_VALUES // values, 2, most))
-
-
-def split(span: range, size: int) -> list[range]:
-    """Into nearly equal parts of at most `size`."""
-    edges = np.linspace(span.start, span.stop, -(-len(span) // size) + 1).round().astype(int).tolist()
-    return [range(first, last) for first, last in itertools.pairwise(edges)]
 
 
 def simulated_outputs(model: Model, steps: int, key: Any, runs: range, u: Any) -> np.ndarray:
@@ -91,13 +85,9 @@ def joined(chunks: Iterable[Chunk], runs: int, source: Source, like: Model) -> F
                 whole[name] = np.zeros((runs, *part.shape[1:]), part.dtype)
             if name.startswith("trace."):
                 length = max(whole[name].shape[1], part.shape[1])
-                whole[name], part = _lengthened(whole[name], length), _lengthened(part, length)
+                whole[name], part = lengthened(whole[name], length), lengthened(part, length)
             whole[name][chunk["run"]] = part
     return _as_fit(whole, dataclasses.replace(source, records=None, independent=True, reasons=reasons), like)
-
-
-def _lengthened(trace: np.ndarray, length: int) -> np.ndarray:
-    return trace if trace.shape[1] == length else trace[:, np.minimum(np.arange(length), trace.shape[1] - 1)]
 
 
 def _as_fit(arrays: Chunk, source: Source, like: Model) -> Fit:

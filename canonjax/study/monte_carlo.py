@@ -11,10 +11,11 @@ from canonjax.distributed import from_first_process, is_first_process, process_c
 from canonjax.estimate.result import Source
 from canonjax.forms.form import Form
 from canonjax.model import as_delay
+from canonjax.parallel import split
 from canonjax.progress import progress_bar
 from canonjax.records import Labels
 from canonjax.study.checkpoint import Checkpoint
-from canonjax.study.chunks import Chunk, as_chunk, chunk_size, joined, split
+from canonjax.study.chunks import Chunk, as_chunk, chunk_size, joined
 from canonjax.study.plan import Plan, make_plan
 from canonjax.study.result import Study
 
