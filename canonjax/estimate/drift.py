@@ -9,11 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from canonjax.estimate.job import DEFAULT_TOL
+from canonjax.estimate.job import DEFAULT_TOL, accelerated_em
 from canonjax.estimate.method import Limits
 from canonjax.estimate.pool import take
 from canonjax.estimate.problem import Problem
-from canonjax.estimate.scoring import Scoring
 from canonjax.estimate.search import search
 from canonjax.estimate.starts import first_guess_of_poles, stages_for
 from canonjax.forms.layout import Layout
@@ -37,7 +36,7 @@ def about_their_rest(layout: Layout, problems: Sequence[Problem]) -> dict[int, t
 
 
 def _about_its_rest(layout: Layout, problem: Problem) -> tuple[Problem, np.ndarray] | None:
-    method, n, r = Scoring(dataclasses.replace(layout, drift=True)), layout.form.order, layout.inputs
+    method, n, r = accelerated_em(dataclasses.replace(layout, drift=True)), layout.form.order, layout.inputs
     limits = Limits(np.float64(DEFAULT_TOL), np.int64(method.default_max_iter))
     runs, (best,) = search(method, [problem], stages_for(method, [problem]), limits)
     point = take(runs.state.point, best)

@@ -9,14 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from canonjax.arrays import Array
+from canonjax.estimate.axes import assessment
+from canonjax.estimate.kronecker import partition_of
 from canonjax.estimate.method import Limits, Method, Point, State, Steps, choose, first_that_holds, judge_trial
-from canonjax.estimate.objective import curvature, expect_at, fault, first_guess, remaining_gain, score
+from canonjax.estimate.objective import expect_at, fault, first_guess, is_large, score
 from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
 from canonjax.forms.layout import Layout
 from canonjax.kalman.expectation import Expectation
 from canonjax.kalman.system import System
 from canonjax.linalg import invert_positive, mm, mv, one_by_one, sandwich, symmetric
+
+_MOST_AT_ONCE = 150  # coefficients that are solved for as one dense system
 
 
 def m_step(layout: Layout, system: System, expected: Expectation, slope: System, rowwise: bool = False) -> Array:
@@ -59,6 +63,8 @@ def _regress(layout: Layout, weights: Array, second_moment: Array, target: Array
         block = np.ix_(own_rows, own_columns)
         left, right = weights[np.ix_(own_rows, own_rows)], second_moment[np.ix_(own_columns, own_columns)]
         return jnp.zeros_like(target).at[block].set(_solve(right, _solve(left, target[block]).T).T)
+    if slots.count > _MOST_AT_ONCE:
+        return slots.fill(partition_of(slots).solve(weights, second_moment, slots.total(target))) - slots.fixed
     normal = slots.gram(weights, second_moment)
     return slots.fill(_solve(normal, slots.total(target)[:, None])[:, 0]) - slots.fixed
 
@@ -112,8 +118,8 @@ class PlainEM(Method):
         def measure(point: Point, data: Data) -> Array:
             x = self.layout.coordinates(point.x)
             system, expected = expect_at(self.layout, route, data, x, point.P)
-            model = curvature(self.layout, data, x, system, expected)
-            return remaining_gain(model, score(self.layout, data, x, expected))
+            gradient = score(self.layout, data, x, expected)
+            return assessment(self.layout, data, x, system, expected, gradient, is_large(self.layout)).remaining
 
         remaining = one_by_one(measure)(state.point, data)
         status = first_that_holds(

@@ -12,22 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 
 from canonjax.arrays import Array
+from canonjax.estimate.axes import Axes, assessment, blank_axes, move_along, slope_along
 from canonjax.estimate.method import Limits, Method, Point, State, Steps, choose, first_that_holds
-from canonjax.estimate.objective import (
-    CERTAIN,
-    curvature,
-    divide,
-    expect_at,
-    fault,
-    is_large,
-    least_damped_root,
-    log_prior,
-    remaining_gain,
-    score,
-)
+from canonjax.estimate.objective import CERTAIN, expect_at, fault, is_large, log_prior, score
 from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
 from canonjax.kalman.expectation import Expectation
@@ -36,13 +25,15 @@ from canonjax.linalg import one_by_one
 # The coordinates make unit steps right. A line search would compile the likelihood three more times.
 _LBFGS = optax.lbfgs(1.0, memory_size=20, linesearch=None)
 _PATIENCE = 3
+_MOST_BLOCKED = 20  # trial points in a round that the route could not evaluate
+_FAR = 0.05  # nats a sample: after such a gain, axes that are cheap to renew are out of date
 
 
 class Memory(NamedTuple):
-    """The optimizer moves v, and sees the objective a sample at x = anchor + axes v."""
+    """The optimizer moves v, and sees the objective a sample at x = anchor + axes v sqrt(samples)."""
 
     anchor: Array
-    axes: Array
+    axes: Axes
     v: Array
     update: Array
     optimizer_state: Any
@@ -61,63 +52,76 @@ class Gradient(Method):
     first_status = Status.TO_ASSESS
 
     @property
+    def is_scouted(self) -> bool:
+        return self.by_e_step
+
+    @property
+    def is_blockwise(self) -> bool:
+        return self.by_e_step or is_large(self.layout)
+
+    @property
     def round_length(self) -> int:
-        return 200 if is_large(self.layout) else 40
+        return 200 if self.is_blockwise else 40
 
     @property
     def transformation(self) -> Any:
         return _LBFGS if self.optimizer is None else optax.with_extra_args_support(self.optimizer)
 
     def fresh_memory(self) -> Memory:
-        zero, axes = np.zeros(self.size), np.eye(self.size)
+        zero, axes = np.zeros(self.size), blank_axes(self.layout, self.is_blockwise)
         optimizer_state = jax.tree.map(np.asarray, self.transformation.init(zero))
         return Memory(zero, axes, zero, zero, optimizer_state, zero * np.nan, np.float64(-np.inf), np.int64(0))
 
     def advance(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Steps]:
-        anchor, axes, guess, samples = state.memory.anchor, state.memory.axes, state.point.P, _samples(data)
+        guess = state.point.P
 
-        def loss_of(x: Array, expected: Expectation) -> Array:
-            objective = expected.loglik + log_prior(self.layout, data, x)
-            return jnp.where(fault(expected) == Status.RUNNING.value, -objective / samples, jnp.inf)
+        def objective_of(x: Array, expected: Expectation) -> Array:
+            trusted = fault(expected) == Status.RUNNING.value
+            return jnp.where(trusted, expected.loglik + log_prior(self.layout, data, x), -jnp.inf)
 
-        def loss(v: Array) -> Array:
-            x = anchor + axes @ v
-            return loss_of(x, expect_at(self.layout, route, data, x, guess)[1])
+        def objective(x: Array) -> Array:
+            return objective_of(x, expect_at(self.layout, route, data, x, guess)[1])
 
-        def loss_and_score(v: Array) -> tuple[Array, Array]:
-            x = anchor + axes @ v
+        def with_score(x: Array) -> tuple[Array, Array]:
             expected = expect_at(self.layout, route, data, x, guess)[1]
-            return loss_of(x, expected), -score(self.layout, data, x, expected) @ axes / samples
+            return objective_of(x, expected), score(self.layout, data, x, expected)
 
-        evaluate = loss_and_score if self.by_e_step else jax.value_and_grad(loss)
-        state, steps = self.iterate(lambda state: self._step(loss, evaluate, route, state, data, limits), state)
+        evaluate = with_score if self.by_e_step else jax.value_and_grad(objective)
+        state, steps = self.iterate(lambda state: self._step(objective, evaluate, route, state, data, limits), state)
         status = first_that_holds((state.status == Status.RUNNING.value, Status.TO_ASSESS), otherwise=state.status)
         return state._replace(status=status), steps
 
     def _step(
-        self, loss: Callable, evaluate: Callable, route: Route, state: State, data: Data, limits: Limits
+        self, objective_at: Callable, evaluate: Callable, route: Route, state: State, data: Data, limits: Limits
     ) -> State:
         """Evaluate where the optimizer last stepped to, and step on. The default halves a step that lost."""
         memory, samples, default = state.memory, _samples(data), self.optimizer is None
         v, moved = memory.v + memory.update, memory.update.any()
-        value, slope = evaluate(v)
+
+        def point_at(v: Array) -> Array:
+            return memory.anchor + move_along(self.layout, memory.axes, jnp.sqrt(samples) * v)
+
+        objective, gradient = evaluate(x := point_at(v))
+        value, slope = -objective / samples, -slope_along(self.layout, memory.axes, gradient) / jnp.sqrt(samples)
         update, optimizer_state = self.transformation.update(
-            slope, memory.optimizer_state, v, value=value, grad=slope, value_fn=loss
-        )
-        x, objective = memory.anchor + memory.axes @ v, -value * samples
+            slope, memory.optimizer_state, v, value=value, grad=slope,
+            value_fn=lambda v: -objective_at(point_at(v)) / samples,
+        )  # fmt: skip
         trial = state.point._replace(x=x, objective=objective, loglik=objective - log_prior(self.layout, data, x))
         finite, iterations = jnp.isfinite(value + slope.sum()), state.iterations + moved
         accepted = finite & ((objective >= state.point.objective) | ~moved | (not default))
-        promised = -samples * slope @ update
+        promised, blocked = -samples * slope @ update, state.blocked + ~finite
+        outdated = self.is_blockwise & accepted & (objective > memory.milestone + _FAR * samples)
         status = first_that_holds(
             (~finite & (not default), Status.DIVERGED if route.kind == "scan" else Status.FORGETS_SLOWLY),
             ((iterations >= limits.max_iter) | ~(finite | moved), Status.TO_ASSESS),
+            ((outdated | (blocked > _MOST_BLOCKED)) & default, Status.TO_ASSESS),
             (accepted & moved & (promised <= 1e-5 * limits.tol) & default, Status.TO_ASSESS),
             (~accepted & (samples * memory.update @ memory.update < 1e-6 * limits.tol), Status.TO_ASSESS),
         )
-        advanced = memory._replace(v=v, update=update, optimizer_state=optimizer_state, gradient=-slope * samples)
+        advanced = memory._replace(v=v, update=update, optimizer_state=optimizer_state, gradient=gradient)
         memory = choose(accepted, advanced, memory._replace(update=memory.update / 2))
-        return State(choose(accepted, trial, state.point), status, iterations, state.remaining, state.blocked, memory)
+        return State(choose(accepted, trial, state.point), status, iterations, state.remaining, blocked, memory)
 
     def assess(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Steps]:
         state = one_by_one(lambda *arguments: self._assess(route, *arguments))(state, data, limits)
@@ -127,22 +131,17 @@ class Gradient(Method):
         x, memory, first = state.point.x, state.memory, jnp.isneginf(state.point.objective)
         system, expected = expect_at(self.layout, route, data, x, state.point.P)
         point = Point.at(x, system, expected, log_prior(self.layout, data, x))
-        model = curvature(self.layout, data, x, system, expected)
-        gradient = lax.linalg.triangular_solve(memory.axes, memory.gradient, left_side=True, transpose_a=True)
-        remaining = jnp.where(first, jnp.inf, remaining_gain(model, gradient))
-        if is_large(self.layout):  # the metric overstates the curvature, so the last round must have gained nothing too
+        damping = 1e-4 if self.optimizer is None else 1e-2
+        local = assessment(self.layout, data, x, system, expected, memory.gradient, self.is_blockwise, damping)
+        remaining, axes = jnp.where(first, jnp.inf, local.remaining), local.axes
+        if self.is_blockwise:  # those axes overstate the curvature, so the last round must have gained nothing too
             remaining = jnp.maximum(remaining, 20 * (point.objective - memory.milestone))
 
-        root = least_damped_root(model, 1e-4 if self.optimizer is None else 1e-2)
-        axes = divide(root, jnp.eye(len(x)), transposed=True)
         # A factor that has collapsed has no gradient, even where it ought to grow.
-        anchor = x + (model.hidden > limits.tol) * axes @ (axes.T @ model.nudge)
+        escape = move_along(self.layout, axes, slope_along(self.layout, axes, local.nudge))
+        anchor = x + (local.hidden > limits.tol) * escape
         fresh = memory._replace(
-            anchor=anchor,
-            axes=axes * jnp.sqrt(_samples(data)),
-            v=0 * x,
-            update=0 * x,
-            optimizer_state=self.transformation.init(x),
+            anchor=anchor, axes=axes, v=0 * x, update=0 * x, optimizer_state=self.transformation.init(x)
         )
         idle = jnp.where(point.objective > memory.milestone + limits.tol, 0, memory.idle + 1)
         memory = choose(first | (self.optimizer is None), fresh, memory)._replace(milestone=point.objective, idle=idle)
@@ -156,7 +155,7 @@ class Gradient(Method):
             (state.iterations >= limits.max_iter, Status.LIMIT),
             ((idle >= _PATIENCE) & (limits.tol > 0) & (self.optimizer is None), Status.STALLED),
         )
-        return state._replace(point=point, status=status, remaining=remaining, memory=memory)
+        return State(point, status, state.iterations, remaining, 0 * state.blocked, memory)
 
 
 def _samples(data: Data) -> Array:

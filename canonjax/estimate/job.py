@@ -58,17 +58,25 @@ def job_of(
     return Job(chosen, limits, _sampling_time(form, records.labels, inits), delay)
 
 
-def _method(name: str, layout: Layout, optimizer: Any) -> Method:
-    if name == "gradient" or (name == "em" and optimizer is None and is_large(layout)):
-        from canonjax.estimate.gradient import Gradient  # optax is slow to import
+def accelerated_em(layout: Layout) -> Method:
+    return by_optax(layout, by_e_step=True) if is_large(layout) else Scoring(layout)
 
+
+def by_optax(layout: Layout, **options: Any) -> Method:
+    from canonjax.estimate.gradient import Gradient  # optax is slow to import
+
+    return Gradient(layout, **options)
+
+
+def _method(name: str, layout: Layout, optimizer: Any) -> Method:
+    if name == "gradient":
         if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise ValueError(f"optimizer must be an optax optimizer, such as optax.adam(0.01); found {optimizer!r}")
-        return Gradient(layout, optimizer, by_e_step=name == "em")
+        return by_optax(layout, optimizer=optimizer)
     if optimizer is not None:
         raise ValueError(f'optimizer is given, but method is {name!r}: it is used only by method="gradient"')
     if name == "em":
-        return Scoring(layout)
+        return accelerated_em(layout)
     require_m_step(layout)
     return PlainEM(layout, rowwise=name == "em-rowwise")
 

@@ -76,6 +76,11 @@ class Method:
         return self.layout.size
 
     @property
+    def is_scouted(self) -> bool:
+        """Whether another climb by the E-step's score may find its start."""
+        return False
+
+    @property
     def round_length(self) -> int:
         """The most iterations between visits to the host."""
         raise NotImplementedError

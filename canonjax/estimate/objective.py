@@ -36,6 +36,14 @@ class Curvature(NamedTuple):
     hidden: Array  # the nats that such factors could gain, which their gradient does not show
 
 
+class Bend(NamedTuple):
+    """What the map from a factor to its covariance adds to the curvature of each of the factor's columns."""
+
+    matrix: Array
+    nudge: Array
+    hidden: Array
+
+
 def fault(expected: Expectation, margin: float = 1.0) -> Array:
     """RUNNING if the E-step can be trusted, else what is wrong with its route."""
     truncated = ~(expected.truncation * expected.signals.samples < _TRUNCATION / margin) | ~jnp.isfinite(
@@ -65,60 +73,66 @@ def score(layout: Layout, data: Data, x: Array, expected: Expectation) -> Array:
     return pull_back((expected.score, jnp.ones(())))[0]
 
 
-def is_large(layout: Layout) -> bool:
-    """Whether the information matrix costs too much to build at every step."""
+def information_size(layout: Layout) -> int:
+    """How many numbers the information matrix is built from. It is 0 for a physical form, which always needs that."""
     n, m = layout.form.order, layout.outputs
-    return not layout.form.function and layout.size * (n + m) * (2 * n + m + layout.inputs) > _LARGEST_DIRECTIONS
+    return 0 if layout.form.function else layout.size * (n + m) * (2 * n + m + layout.inputs)
+
+
+def is_large(layout: Layout) -> bool:
+    """Whether the information matrix costs too much to build."""
+    return information_size(layout) > _LARGEST_DIRECTIONS
 
 
 def curvature(layout: Layout, data: Data, x: Array, system: System, expected: Expectation) -> Curvature:
     """The information matrix, plus the bend of the map from factors to covariances, which holds a boundary.
 
     The metric is the information's part at lag 0, which stands for EM's complete-data information but stays finite
-    where the noise is singular. In a large model it stands in for the whole matrix.
+    where the noise is singular.
     """
     n, m, N = system.order, layout.outputs, expected.signals.samples
-    seen, (root, first_root) = visibility(system, expected), layout.roots(x)
-    square, factor = symmetric(expected.signals.sums[0]), layout.factor
+    seen, square, factor = visibility(system, expected), symmetric(expected.signals.sums[0]), layout.factor
+    noise, first = bends(layout, x, expected, seen)
     blocks = [_flat(jnp.zeros((len(layout.own),) * 2)), _flat(layout.theta.gram(seen, square[:-m, :-m]))]
     if layout.is_innovations:
         gain = jnp.kron(seen[:n, :n], N * innovation_covariance(system, expected.steady.P))
         weight = jnp.pad(expected.steady.weight, (n, 0))
         blocks += [_flat(gain), _flat(N * factor.gram(weight, jnp.eye(m))[n * m :, n * m :])]
     elif factor.count:
-        slope = (layout.noise.fill(layout.noise.read(expected.score.noise)) - layout.noise.fixed) * layout.noise.free
-        bend, nudge, hidden = _bend(root, slope, seen * (layout.noise.free | np.eye(n + m, dtype=bool)), N)
-        blocks.append(
-            Curvature(
-                factor.gram(bend, jnp.eye(n + m)), factor.gram(N * seen, jnp.eye(n + m)), factor.total(nudge), hidden
-            )
-        )
+        blocks.append((factor.gram(noise.matrix, jnp.eye(n + m)), factor.gram(N * seen, jnp.eye(n + m))))
     if layout.start == "estimated":
-        records, W = len(expected.first.r), expected.first.W
-        bend, nudge, hidden = _bend(first_root, expected.score.P0, seen[:n, :n], records)
-        blocks += [
-            _flat(records * W),
-            Curvature(jnp.kron(bend, jnp.eye(n)), jnp.kron(records * W, jnp.eye(n)), nudge.ravel(), hidden),
-        ]
-    bends, metrics, nudges, hiddens = zip(*blocks, strict=True)
-    matrix, metric = _block_diagonal(bends), _block_diagonal(metrics)
+        W = len(expected.first.r) * expected.first.W
+        blocks += [_flat(W), (jnp.kron(first.matrix, jnp.eye(n)), jnp.kron(W, jnp.eye(n)))]
+    matrix, metric = map(_block_diagonal, zip(*blocks, strict=True))
 
-    if is_large(layout):
-        matrix += metric
-    else:
-        along = jax.linearize(lambda x: layout.system(x, data.variances)._replace(widening=None), x)[1]
-        matrix += information(system, expected, jax.vmap(along)(jnp.eye(len(x))))
+    along = jax.linearize(lambda x: layout.system(x, data.variances)._replace(widening=None), x)[1]
+    matrix += information(system, expected, jax.vmap(along)(jnp.eye(len(x))))
     if layout.form.prior:
         slopes = jax.jacfwd(lambda x: _prior_errors(layout, data, x))(x)
         matrix += slopes.T @ slopes
     if layout.own:
         metric += jnp.diag(jnp.diagonal(matrix) * (np.arange(len(x)) < len(layout.own)))
-    return Curvature(matrix, metric, jnp.concatenate(nudges), sum(hiddens))
+    nudge = jnp.concatenate([jnp.zeros(len(layout.own) + layout.theta.count), noise.nudge, first.nudge])
+    return Curvature(matrix, metric, nudge, noise.hidden + first.hidden)
 
 
-def _flat(metric: Array) -> Curvature:
-    """The block of coordinates that are no factors."""
-    return Curvature(jnp.zeros_like(metric), metric, jnp.zeros(len(metric)), jnp.zeros(()))
+def bends(layout: Layout, x: Array, expected: Expectation, seen: Array) -> tuple[Bend, Bend]:
+    """Of the noise and of the first state. Each nudge runs over that part's coordinates."""
+    n, slots, (root, first_root) = layout.form.order, layout.noise, layout.roots(x)
+    noise, first = Bend(0 * seen, jnp.zeros(layout.factor.count), jnp.zeros(())), Bend(None, jnp.zeros(0), 0.0)
+    if layout.factor.count and not layout.is_innovations:
+        slope = (slots.fill(slots.read(expected.score.noise)) - slots.fixed) * slots.free
+        noise = _bend(root, slope, seen * (slots.free | np.eye(len(seen), dtype=bool)), expected.signals.samples)
+        noise = noise._replace(nudge=layout.factor.total(noise.nudge))
+    if layout.start == "estimated":
+        first = _bend(first_root, expected.score.P0, seen[:n, :n], len(expected.first.r))
+        first = first._replace(nudge=jnp.pad(first.nudge.ravel(), (n, 0)))
+    return noise, first
+
+
+def _flat(metric: Array) -> tuple[Array, Array]:
+    """The bend and the metric of coordinates that are no factors."""
+    return jnp.zeros_like(metric), metric
 
 
 def _block_diagonal(blocks: tuple[Array, ...]) -> Array:
@@ -151,13 +165,8 @@ def least_damped_root(model: Curvature, damping: float = LEAST_DAMPING) -> Array
     return lax.while_loop(failed, retry, (jnp.asarray(damping, float), jnp.full_like(model.matrix, jnp.nan)))[1]
 
 
-def remaining_gain(model: Curvature, gradient: Array) -> Array:
-    """The nats between here and the maximum, by the local model."""
-    return jnp.sum(divide(least_damped_root(model), gradient) ** 2) / 2 + model.hidden
-
-
-def _bend(root: Array, slope: Array, scale: Array, count: Array) -> tuple[Array, Array, Array]:
-    """For a covariance root root' with this slope: its part of the curvature, the nudge and the hidden gain.
+def _bend(root: Array, slope: Array, scale: Array, count: Array) -> Bend:
+    """For a covariance root root' with this slope.
 
     Measured against `scale`, variances lie between 0 and 1. Where the slope is negative the factor is pulled to zero
     and the bend is exact. Where it is positive the true bend has the wrong sign, and a small one stands in.
@@ -170,7 +179,7 @@ def _bend(root: Array, slope: Array, scale: Array, count: Array) -> tuple[Array,
     bend = 2 * mm(columns * (down + 0.2 * up), columns.T)
     nudge = 1e-6 * mm(columns * up, axes.T)
     room = jnp.maximum(1e-3 - jnp.sum(mm(columns.T, root) ** 2, axis=1), 0)
-    return bend, nudge, jnp.sum(up * jnp.minimum(room, 1e3 * up / count))
+    return Bend(bend, nudge, jnp.sum(up * jnp.minimum(room, 1e3 * up / count)))
 
 
 def _prior_errors(layout: Layout, data: Data, x: Array) -> Array:

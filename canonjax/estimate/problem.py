@@ -108,7 +108,8 @@ class Problem:
     def expect_filter(self, A: np.ndarray, Sigma_e: np.ndarray) -> None:
         """Begin runs on the route that this predictor of the standardised data needs, and compile no other."""
         cancels = 2e-16 * sum(self.lengths) > 1e-6 * np.diagonal(Sigma_e).min()
-        self.first_route = self.route(lags_needed(A), cancels)
+        # Many states lengthen the memory, whatever the poles.
+        self.first_route = self.route(lags_needed(A) + len(A) * self.is_long, cancels)
 
     def data(self, route: Route) -> Data:
         key = route.lags if route.kind == "lags" else "padded"

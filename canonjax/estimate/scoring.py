@@ -65,6 +65,10 @@ class Scoring(Method):
     is_thorough = True
 
     @property
+    def is_scouted(self) -> bool:
+        return True
+
+    @property
     def round_length(self) -> int:
         return 8
 
