@@ -15,19 +15,17 @@ _CPU_OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_cpu_multi_thread_eigen": False,
+    "xla_cpu_prefer_vector_width": 512,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
 
 
-def small_jit(function: Callable, wide_vectors: bool = False, **options: Any) -> Callable:
+def small_jit(function: Callable, **options: Any) -> Callable:
     """Only for functions that are never called under another JAX transformation."""
 
     @functools.cache
     def jitted(backend: str) -> Callable:
-        tuning = _accepted_options(backend)
-        if tuning and wide_vectors:
-            tuning = tuning | {"xla_cpu_prefer_vector_width": 512}
-        return jax.jit(function, compiler_options=tuning, **options)
+        return jax.jit(function, compiler_options=_accepted_options(backend), **options)
 
     return functools.wraps(function)(lambda *arguments: jitted(platform())(*arguments))
 

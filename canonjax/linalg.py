@@ -15,6 +15,7 @@ from canonjax.devices import platform
 # Below these sizes a call into BLAS or LAPACK costs more than the arithmetic, and XLA fuses plain sums instead.
 _UNROLLED_INNER = 12
 _UNROLLED_VOLUME = 1500
+_TILED_SIDE = 4  # but from this size on, its own code for one product of two matrices is quicker on a CPU
 _UNROLLED_SWEEP = 4
 _LARGEST_SWEEP = 64
 
@@ -26,7 +27,9 @@ def mm(*matrices: Array) -> Array:
 
 def _product(a: Array, b: Array) -> Array:
     inner = a.shape[-1]
-    if 0 < inner <= _UNROLLED_INNER and a.shape[-2] * inner * b.shape[-1] <= _UNROLLED_VOLUME:
+    small = 0 < inner <= _UNROLLED_INNER and a.shape[-2] * inner * b.shape[-1] <= _UNROLLED_VOLUME
+    tiled = a.ndim == b.ndim == 2 and min(*a.shape, *b.shape) >= _TILED_SIDE and platform() == "cpu"
+    if small and not tiled:
         return _sum_of_outer_products(a, b)
     return jnp.matmul(a, b)
 

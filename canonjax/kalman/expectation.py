@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.first_state import FirstState, widen
 from canonjax.kalman.lags import LagSums, lag_sums
 from canonjax.kalman.riccati import steady_gain
 from canonjax.kalman.scan import Sweep, sweep
+from canonjax.kalman.strides import Strides, backwards
 from canonjax.kalman.system import Gain, System, innovation_covariance
 from canonjax.linalg import mm, persistence, recurrence, sandwich, stein, symmetric
 
@@ -57,7 +57,8 @@ def expect_from_filter(system: System, data: Padded, lags: int, guess: Array | N
     e = data.z @ predictor.output.T - x @ system.H.T
     signals = jnp.where(_inside(data)[..., None], jnp.concatenate([x, data.z[..., m:], e], axis=-1), 0.0)
     summary = _summarise(signals, data.lengths, lags)
-    r_signals = _horner(predictor.gain.A.T, mm(system.H.T, predictor.gain.weight), summary.sums[1:, -m:])
+    strides = predictor.strides
+    r_signals = strides.total(strides.across(mm(system.H.T, predictor.gain.weight), summary.sums[1:, -m:]))
     return _from_signals(system, predictor, _Sums(symmetric(summary.sums[0]), r_signals), summary, jnp.zeros(()))
 
 
@@ -99,6 +100,8 @@ class _Predictor(NamedTuple):
     evidence: Array  # what a sample of z adds to the adjoint, beside what it adds through the state
     first: FirstState
     x0: Array
+    strides: Strides  # of A'
+    folded_head: Array  # the first samples' evidence, summed across the strides
 
 
 class _Sums(NamedTuple):
@@ -116,18 +119,20 @@ def _steady_predictor(system: System, head: Array, guess: Array | None) -> _Pred
     pull = mm(H.T, gain.weight)
     W = symmetric(stein(gain.A.T, mm(pull, H), lags // 2))
     evidence = mm(pull, output) - mm(gain.A.T, W, drive)
-    r0 = _horner(gain.A.T, evidence, head.transpose(1, 2, 0)).T - system.x0 @ W
+    strides = Strides.of(gain.A.T, lags)
+    folded_head = strides.across(evidence, head.transpose(1, 2, 0))
+    r0 = strides.total(folded_head).T - system.x0 @ W
     widening = system.widening
     if system.P0 is not None:
         widening = system.P0 - gain.P + (0.0 if widening is None else widening)
     first = widen(r0, W, widening)
-    return _Predictor(gain, drive, output, W, evidence, first, system.x0 + first.shift)
+    return _Predictor(gain, drive, output, W, evidence, first, system.x0 + first.shift, strides, folded_head)
 
 
 def _filter_lag_sums(system: System, predictor: _Predictor, data: LagSums) -> tuple[_Sums, LagSums]:
     """The sums of the signals [x; u; e] from those of z. They obey the predictor's own recursion, along the lags.
 
-    Only the information matrix needs the second result, and without that XLA skips the way up the lags.
+    Only the information matrix needs the second result, and without that XLA skips the steps lag by lag.
     """
     A, drive, x0, W = predictor.gain.A, predictor.drive, predictor.x0, predictor.W
     (lags, p), (m, n) = data.head.shape[1:], system.H.shape
@@ -137,15 +142,11 @@ def _filter_lag_sums(system: System, predictor: _Predictor, data: LagSums) -> tu
         errors = z[..., :m] - mm(x, system.H.T) - mm(z[..., m:], system.D.T)
         return jnp.concatenate([x, z[..., m:], errors], axis=-1)
 
-    # Down the lags: the sums of z[k+d] x[k]', and in further rows each record's last states.
-    def down(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-        rows, first = now
-        return mm(later, A.T) + mm(rows, drive.T) + mm(first.T, x0), later
-
-    rows = jnp.concatenate([data.sums[1:], tail], axis=1)
-    firsts = jnp.pad(head, ((0, 0), (0, 0), (0, len(x0))))
-    nearest, states = lax.scan(down, jnp.zeros((rows.shape[1], n)), (rows, firsts), reverse=True)
-    zx, after_end = nearest[:p], nearest[p:]
+    # Down the lags, a stride at a time: the sums of z[k+d] x[k]', and in further rows each record's last states.
+    strides, later = predictor.strides, data.sums[1:]
+    pushes = strides.within(later, drive.T) + strides.within(head.mT, x0), strides.within(tail, drive.T)
+    states = backwards(strides.leap.T, jnp.zeros((p + len(x0), n)), jnp.concatenate(pushes, axis=1))
+    zx, after_end = states[0, :p], states[0, p:]
 
     cross = mm(drive, zx, A.T)
     ends = x0.T @ x0 - after_end.T @ after_end
@@ -153,25 +154,25 @@ def _filter_lag_sums(system: System, predictor: _Predictor, data: LagSums) -> tu
     x_signals, z_signals = signals_of(xx, zx.T), signals_of(zx, data.sums[0])
 
     # The adjoint is r[k] = b[k] - W x[k+1], where b[k-1] = A' b[k] + evidence z[k] and b is W x at each record's end.
-    weights = jnp.hstack([predictor.evidence, mm(W, after_end.T)])
-    b_signals = signals_of(*(_horner(A.T, weights, part) for part in (states, rows)))
+    # Summed across the strides, the lags become one stride's, with the same recursion along them.
+    at_ends = mm(W, after_end.T)
+    folded = strides.across(predictor.evidence, later) + strides.across(at_ends, tail)
+    (beyond,) = strides.across(jnp.hstack([predictor.evidence, at_ends]), states[1:])
+    states = backwards(A, beyond, (mm(folded, drive.T) + mm(predictor.folded_head, x0))[1:])
+    b_signals = signals_of(strides.total(states), strides.total(folded))
     r_signals = b_signals - mm(W, mm(A, x_signals) + mm(drive, z_signals))
     at_lag_0 = _Sums(symmetric(signals_of(x_signals.T, z_signals.T)), r_signals)
 
-    # Up the lags: the sums of signals[k] x[k+d]', and in further rows each record's first states.
+    # Down each lag, and up again: the sums of signals[k] x[k+d]', and in further rows each record's first states.
+    pushes = mm(later, drive.T) + mm(head.mT, x0), mm(tail, drive.T)
+    states = backwards(A, jnp.zeros((p + len(x0), n)), jnp.concatenate(pushes, axis=1)[1:])
     last = signals_of(states[:, p:], tail)
-    z_signals = jnp.concatenate([z_signals[None], signals_of(states[:, :p], data.sums[1:])])
+    z_signals = jnp.concatenate([z_signals[None], signals_of(states[:, :p], later)])
     pushes = jnp.concatenate([mm(z_signals[:-1].mT, drive.T) - mm(last.mT, after_end), mm(head, drive.T)], axis=1)
     states = recurrence(A, jnp.vstack([x_signals.T, x0]), pushes)
     sums = signals_of(states[:, : n + p], z_signals.mT).mT
     early = signals_of(states[:-1, n + p :], head)
     return at_lag_0, LagSums(sums, early.swapaxes(0, 1), last.swapaxes(0, 1), data.samples)
-
-
-def _horner(A: Array, weights: Array, terms: Array) -> Array:
-    """The sum of A^d weights terms[d]."""
-    first = jnp.zeros((len(A), terms.shape[-1]))
-    return lax.scan(lambda total, term: (mm(A, total) + mm(weights, term), None), first, terms, reverse=True)[0]
 
 
 def _from_signals(
@@ -198,7 +199,8 @@ def _from_signals(
     moments = moments.at[n + m : 2 * n + m, n + m : 2 * n + m].add(N * gain.P)
     score, second_moment = _read_moments(system, moments, first.r.sum(0), first.slope)
 
-    half = jnp.linalg.matrix_power(A, lags // 2)
+    long, short = divmod(lags // 2, len(predictor.strides.short))
+    half = mm(predictor.strides.long[long], predictor.strides.short[short]).T
     memory = jnp.abs(jnp.sum(sandwich(half.T, W) * (square[:n, :n] / N + gain.P + first.cov)))
     return Expectation(loglik, score, second_moment, gain, signals, first, memory + persistence(half), rounding)
 

@@ -32,7 +32,7 @@ def kernel(function: Callable, states: int, outputs: int) -> Callable:
         # XLA gives this mark to small loops itself. Without it, each operation of each turn is dispatched alone.
         return set_xla_metadata(jax.jit(function)(*arguments), xla_cpu_small_call="true", inlineable="false")
 
-    return small_jit(marked, wide_vectors=True)
+    return small_jit(marked)
 
 
 def product(*matrices: Array) -> Array:
