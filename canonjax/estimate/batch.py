@@ -81,9 +81,9 @@ def _posed(job: Job, records: Records, runs: range, has_init: bool, accelerator:
 def _host_blocks(job: Job, records: Records) -> list[range]:
     """Enough runs to keep the chunks full, yet few enough that the cores share the work and memory stays small."""
     width, values = host_width(job.method), _values(records)
-    size = max(1, min(_BLOCK_VALUES // values, 16 * width), min(16 * _BLOCK_VALUES // values, width))
+    size = max(1, min(_BLOCK_VALUES // values, 8 * width), min(16 * _BLOCK_VALUES // values, width))
     workers = cores() if process_count() == 1 else 8  # all processes must agree on the blocks
-    return split(range(len(records)), size, process_count() * max(1, min(workers, len(records) // (2 * width))))
+    return split(range(len(records)), size, process_count() * max(1, min(workers, len(records) // width)))
 
 
 def _accelerator_blocks(job: Job, records: Records) -> list[range]:

@@ -86,7 +86,6 @@ class PlainEM(Method):
     rowwise: bool = False
     default_max_iter = 500
     reaches_maxima = False
-    chunk_width = 16
 
     @property
     def size(self) -> int:

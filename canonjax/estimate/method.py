@@ -68,7 +68,6 @@ class Method:
     reaches_maxima: ClassVar[bool] = True  # if not, its starts cannot be compared, and it takes the first that works
     is_thorough: ClassVar[bool] = False  # whether it goes on to further starts after one has converged
     first_status: ClassVar[Status] = Status.RUNNING
-    chunk_width: ClassVar[int] = 8  # how many runs of a batch go together on a CPU
 
     @property
     def size(self) -> int:

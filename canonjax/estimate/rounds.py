@@ -20,6 +20,7 @@ from canonjax.estimate.status import Status
 from canonjax.estimate.survey import stacked_data
 from canonjax.parallel import cores, first_call_alone, parallel_map
 
+_HOST_WIDTH = 16
 _WIDEST = 8192
 # A round on an accelerator takes about as long as this many runs take on one core.
 _RUNS_A_CORE = 16
@@ -137,7 +138,7 @@ class Rounds:
 
 def host_width(method: Method) -> int:
     """It never depends on the batch's size, so that neither does a run's result."""
-    return 1 if method.layout.size >= 150 else method.chunk_width
+    return 1 if method.layout.size >= 150 else _HOST_WIDTH
 
 
 def _widened(state: State, width: int) -> State:

@@ -80,6 +80,6 @@ def _lag_sums_by_products(z: np.ndarray, lags: int) -> np.ndarray:
     padded = np.zeros(((blocks + shifts) * block, p))
     np.positive(z.T, out=padded[:N].T, order="C" if p < 8 else "K")  # a copy that runs along the long axis
     rows = padded.reshape(-1, block * p)
-    products = np.stack([rows[shift : shift + blocks].T @ rows[:blocks] for shift in range(shifts)])
+    products = np.lib.stride_tricks.sliding_window_view(rows, blocks, axis=0)[:shifts] @ rows[:blocks]
     position = np.arange(block)
     return products.reshape(-1, p, block, p)[np.arange(lags + 1)[:, None] + position, :, position].sum(1)
