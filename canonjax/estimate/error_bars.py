@@ -16,7 +16,7 @@ from canonjax.estimate.uncertainty import RANK_TOLERANCE, ErrorBars, error_bars_
 from canonjax.forms.layout import Layout
 from canonjax.kalman.information import information
 from canonjax.kalman.system import System
-from canonjax.parallel import parallel_map, single_threaded_blas
+from canonjax.parallel import first_call_alone, parallel_map, single_threaded_blas
 from canonjax.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def error_bars_of(fit: "Fit") -> ErrorBars:
         single_threaded_blas(),
         progress_bar("error bars", len(runs), " runs", len(runs) > 1 and fit.source.progress) as bar,
     ):
-        rows = [one(0), *parallel_map(one, range(1, len(runs)))]  # the first compiles for all
+        rows = parallel_map(first_call_alone(one), range(len(runs)))
     return jax.tree.map(lambda *leaves: np.array(leaves), *rows) if fit.is_batch else rows[0]
 
 

@@ -45,7 +45,7 @@ def job_of(
     if chosen.layout.size > MOST_PARAMETERS:
         raise ValueError(
             f"the form has {chosen.layout.size} free parameters, above the limit of {MOST_PARAMETERS}: "
-            'lower the order, or use noise="diagonal-R"'
+            'lower the order, use fewer channels, or choose a noise with fewer parameters, such as "diagonal-R"'
         )
     if tol is not None and not (np.ndim(tol) == 0 and 0 <= as_float("tol", tol) < np.inf):
         raise ValueError(f"tol must be a number of nats, zero or more; found {tol!r}")

@@ -32,11 +32,15 @@ def filled_up(rows: np.ndarray, width: int) -> np.ndarray:
     return np.concatenate([rows, rows[:1].repeat(width - len(rows))])
 
 
+def zero_rows(like: Any, count: int) -> Any:
+    return jax.tree.map(lambda leaf: np.zeros((count, *np.shape(leaf)), np.result_type(leaf)), like)
+
+
 class Pool:
     """On the host."""
 
-    def __init__(self, like: Any, count: int) -> None:
-        self.tree = jax.tree.map(lambda leaf: np.zeros((count, *np.shape(leaf)), np.result_type(leaf)), like)
+    def __init__(self, tree: Any) -> None:
+        self.tree = tree
 
     def fetch(self, rows: np.ndarray) -> Any:
         return take(self.tree, rows)

@@ -1,7 +1,7 @@
 """One problem's records, made ready for estimation: screened, standardised and without gaps."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,12 +25,10 @@ class Scaling(NamedTuple):
     constant: float  # 1 where offsets are estimated; else 0, as are the means
 
 
-def standardise(
-    ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool = True, delay: Any = (), *, fill: bool = True
-) -> tuple[list[np.ndarray], Scaling]:
-    """Each record as z, of shape (N_i, m + r + 1), and their shared scaling. `fill=False` keeps the gaps as NaN."""
+def standardise(ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool) -> tuple[list[np.ndarray], Scaling]:
+    """Each record as z, of shape (N_i, m + r + 1) and with its gaps filled, and their shared scaling."""
     scaling = scaling_of(ys, us, offset)
-    return [scaled(y, u, scaling, () if delay is None else delay, fill) for y, u in zip(ys, us, strict=True)], scaling
+    return [scaled(y, u, scaling, ()) for y, u in zip(ys, us, strict=True)], scaling
 
 
 def scaling_of(ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool) -> Scaling:

@@ -14,7 +14,7 @@ import numpy as np
 from canonjax import devices
 from canonjax.compiling import small_jit
 from canonjax.estimate.method import Limits, Method, State, Steps
-from canonjax.estimate.pool import DevicePool, Pool, concatenate, filled_up, stack, take
+from canonjax.estimate.pool import DevicePool, Pool, concatenate, filled_up, stack, take, zero_rows
 from canonjax.estimate.problem import LADDER, Problem, Route
 from canonjax.estimate.status import Status
 from canonjax.estimate.survey import stacked_data
@@ -58,7 +58,9 @@ class Rounds:
         self.method, self.problems, self.limits, self.accelerator = method, problems, limits, accelerator
         self.width = host_width(method) if batched and not accelerator else 1  # it leaves only stragglers
         self.fresh = method.fresh_memory()
-        self.memory: Any = DevicePool(self.fresh, slots, accelerator) if accelerator else Pool(self.fresh, slots)
+        self.memory: Any = (
+            DevicePool(self.fresh, slots, accelerator) if accelerator else Pool(zero_rows(self.fresh, slots))
+        )
         self.data: dict[Route, tuple[DevicePool, np.ndarray]] = {}  # with which problems are in it
 
     def forget(self, slots: np.ndarray) -> None:
@@ -73,8 +75,8 @@ class Rounds:
         memory, slots = self.memory, [group.slots for group in narrow]
         if staged := bool(self.accelerator and narrow):  # the host's runs cross over together, into a pool of their own
             rows = np.sort(np.concatenate(slots))
-            memory, slots = Pool(self.fresh, len(rows)), [np.searchsorted(rows, own) for own in slots]
-            memory.tree = jax.tree.map(np.array, self.memory.fetch(rows))
+            memory = Pool(jax.tree.map(np.array, self.memory.fetch(rows)))
+            slots = [np.searchsorted(rows, own) for own in slots]
         for group, own in zip(narrow, slots, strict=True):
             width = self.width if group.route == Route("lags", LADDER[0]) and not group.assess else 1
             chunks = group._replace(slots=own).chunks(width)

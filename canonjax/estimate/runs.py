@@ -10,7 +10,7 @@ import numpy as np
 
 from canonjax.estimate.history import History
 from canonjax.estimate.method import Limits, Method, Point, State
-from canonjax.estimate.pool import Pool, put, take
+from canonjax.estimate.pool import put, take, zero_rows
 from canonjax.estimate.problem import LADDER, Problem, Route, lags_needed
 from canonjax.estimate.rounds import Group, Outcome, Rounds
 from canonjax.estimate.status import Status
@@ -29,7 +29,7 @@ class Runs:
         count = len(problems) * starts
         self.method, self.problems, self.grid = method, problems, np.arange(count).reshape(-1, starts)
         self.owners = np.arange(count) // starts
-        self.state: State = Pool(method.blank_state, count).tree
+        self.state: State = zero_rows(method.blank_state, count)
         self.state.status[:], self.state.point.objective[:] = Status.UNUSED, -np.inf
         self.history = History(count, 2 * method.round_length)
         self._slots = self.owners * at_once + np.arange(count) % starts % at_once

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import canonjax as cj
 from canonjax import devices
 from canonjax.estimate import batch, rounds, survey
-from canonjax.estimate.pool import DevicePool, Pool, stack
+from canonjax.estimate.pool import DevicePool, Pool, stack, zero_rows
 from canonjax.estimate.problem import Problem, Route
 from canonjax.linalg import recurrence_in_blocks
 
@@ -77,7 +77,7 @@ def test_data_stacked_on_a_device_is_that_of_each_problem(monkeypatch, lags):
 @given(st.lists(st.tuples(st.booleans(), st.lists(st.integers(0, 9), min_size=1, unique=True)), max_size=4))
 def test_a_pool_on_a_device_holds_what_one_on_the_host_does(changes):
     like = {"a": np.zeros(2), "b": np.int64(0)}
-    pools = Pool(like, 10), DevicePool(like, 10, jax.devices()[0])
+    pools = Pool(zero_rows(like, 10)), DevicePool(like, 10, jax.devices()[0])
     for k, (alike, rows) in enumerate(changes):
         rows = np.array(rows)
         for pool in pools:

@@ -4,7 +4,7 @@ import scipy.signal
 from hypothesis import given
 from hypothesis import strategies as st
 
-from canonjax.estimate.prepare import fill_gaps, scaled_pieces, standardise, unfit_reason
+from canonjax.estimate.prepare import fill_gaps, scaled, scaled_pieces, scaling_of, unfit_reason
 from canonjax.records import Labels
 
 RNG = np.random.default_rng(0)
@@ -84,11 +84,14 @@ def test_gaps_follow_a_smooth_channel_and_return_to_the_mean_of_a_rough_one():
 
 
 @pytest.mark.parametrize("offset", [True, False])
-def test_standardise(offset):
+def test_scaling(offset):
     ys = [1e3 + RNG.standard_normal((N, 2)) * [1, 50] for N in (20_000, 30)]
     us = [2 + RNG.standard_normal((len(y), 2)) for y in ys]
     ys[0][7, 1] = np.nan
-    zs, scaling = standardise(ys, us, offset, (0, 3))
+    scaling = scaling_of(ys, us, offset)
+    zs, with_gaps = (
+        [scaled(*own, scaling, (0, 3), fill) for own in zip(ys, us, strict=True)] for fill in (True, False)
+    )
     y, u = np.vstack(ys), np.vstack(us)
     np.testing.assert_allclose(scaling.y_mean, offset * np.nanmean(y, 0))
     np.testing.assert_allclose(scaling.u_mean, offset * u.mean(0))
@@ -98,7 +101,6 @@ def test_standardise(offset):
     assert all(z.flags.c_contiguous and np.isfinite(z).all() and (z[:, -1] == offset).all() for z in zs)
 
     first, second, third = scaled_pieces(ys, us, scaling, (0, 3), overlap=5, fill=False)
-    with_gaps = standardise(ys, us, offset, (0, 3), fill=False)[0]
     np.testing.assert_array_equal(np.vstack([first[:-5], second, third]), np.vstack(with_gaps))
     assert np.isnan(first[7, 1])
 
