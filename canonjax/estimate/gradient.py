@@ -26,7 +26,7 @@ from canonjax.linalg import one_by_one
 _LBFGS = optax.lbfgs(1.0, memory_size=20, linesearch=None)
 _PATIENCE = 3
 _MOST_BLOCKED = 20  # trial points in a round that the route could not evaluate
-_FAR = 0.05  # nats a sample: after such a gain, axes that are cheap to renew are out of date
+_FAR = 0.02  # nats a value: after such a gain, axes that are cheap to renew are out of date
 
 
 class Memory(NamedTuple):
@@ -95,7 +95,9 @@ class Gradient(Method):
         self, objective_at: Callable, evaluate: Callable, route: Route, state: State, data: Data, limits: Limits
     ) -> State:
         """Evaluate where the optimizer last stepped to, and step on. The default halves a step that lost."""
-        memory, samples, default = state.memory, _samples(data), self.optimizer is None
+        memory, default = state.memory, self.optimizer is None
+        # L-BFGS caps its first step at length 1, which should not shrink as the outputs grow many.
+        samples = _samples(data) * (self.layout.outputs if default and self.is_blockwise else 1)
         v, moved = memory.v + memory.update, memory.update.any()
 
         def point_at(v: Array) -> Array:

@@ -20,8 +20,19 @@ def split_noise(layout: Layout, theta: np.ndarray, K: np.ndarray, Sigma_e: np.nd
         noise[:, :n, :n] += (0.01 if correlated else process) * unseen_covariance(
             theta[:, :n, :n], theta[:, n:, :n], Sigma_e
         )
-        noise[:, n:, n:] *= 1 if correlated else 1 - process
+        if not correlated:
+            noise[:, n:, n:] -= _due_to_states(theta[:, n:, :n], Sigma_e, process)
     return noise
+
+
+def _due_to_states(H: np.ndarray, Sigma_e: np.ndarray, share: float) -> np.ndarray:
+    """That share of Sigma_e. If the outputs outnumber the states, it lies in H's range, and is a larger share there."""
+    m, n = H.shape[-2:]
+    if m <= n:
+        return share * Sigma_e
+    root = cholesky(Sigma_e)
+    columns = root @ np.linalg.qr(np.nan_to_num(solve(root, H))).Q
+    return (1 - (1 - share) * n / m) * columns @ columns.mT
 
 
 def unseen_covariance(F: np.ndarray, H: np.ndarray, Sigma_e: np.ndarray) -> np.ndarray:
