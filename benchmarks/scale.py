@@ -3,6 +3,7 @@
 python benchmarks/scale.py [CASE ...]
 """
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from functools import partial
 
 import jax
 import numpy as np
-from timing import cold_and_warm, peak_gigabytes, row, seconds, table
+from timing import peak_gigabytes, row, seconds, table
 
 
 def random_model(n, m):
@@ -39,11 +40,12 @@ def thesis(k, steps=10_000):
     return timed_fit(cj.thesis.experiment(k).model, cj.thesis.experiment(k).form, steps)
 
 
-def many_states():
+def many_states(n, m, noise):
     import canonjax as cj
 
-    rows = np.cumsum([3] * 10 + [2] * 10)
-    return timed_fit(random_model(50, 20), cj.forms.ljung(rows, noise="innovations"), 20_000)
+    rows = np.cumsum([len(part) for part in np.array_split(range(n), m)])
+    form = cj.forms.ljung(rows, noise=noise) if noise == "innovations" else cj.forms.free(n, noise=noise)
+    return timed_fit(random_model(n, m), form, 20_000)
 
 
 def many_outputs(m, steps, runs=None):
@@ -60,25 +62,38 @@ def study(k, runs):
     return took, f"{result.fits.converged.mean():.1%} converged"
 
 
-def batch(cores):
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+def batch(k, runs):
+    """The two settings take turns, so that a slow spell of the machine hits both."""
     import canonjax as cj
 
-    system = cj.thesis.experiment(2)
-    ys = np.asarray(cj.simulate(system.model, 10_000, key=jax.random.key(0), runs=256).y)
-    return cold_and_warm(partial(cj.fit_batch, ys, system.form), 1)[1], "warm"
+    system, cores = cj.thesis.experiment(k), sorted(os.sched_getaffinity(0))
+    ys = np.asarray(cj.simulate(system.model, 10_000, key=jax.random.key(0), runs=runs).y)
+
+    def on(count):
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), cores[:count])
+        return seconds(partial(cj.fit_batch, ys, system.form))[0]
+
+    on(2)
+    one, two = np.min([(on(1), on(2)) for _ in range(2)], axis=0)
+    return two, f"warm, {one / two:.2f} times as fast as on one"
 
 
 CASES = {
     "import": ("`import canonjax`", importing),
     **{f"first{k}": (f"First fit, Experiment {k}", partial(thesis, k)) for k in (1, 2, 3, 4)},
     "long": ("Experiment 1, N = 10,000,000", partial(thesis, 1, 10_000_000)),
-    "states": ("50 states, 20 outputs, N = 20,000", many_states),
+    "states": ("50 states, 20 outputs, N = 20,000: Ljung, innovations", partial(many_states, 50, 20, "innovations")),
+    "free": ("The same, free, with full Q and R", partial(many_states, 50, 20, "full")),
     "outputs": ("5 states, 200 outputs, diagonal R, N = 10,000", partial(many_outputs, 200, 10_000)),
     "trials": ("300 trials of 100 samples and 40 channels", partial(many_outputs, 40, 100, 300)),
+    "more-trials": ("3,000 such trials", partial(many_outputs, 40, 100, 3000)),
     "study": ("A study of 100,000 runs of Experiment 1", partial(study, 1, 100_000)),
-    "one-core": ("256 fits of Experiment 2, one core", partial(batch, 1)),
-    "two-cores": ("The same, two cores", partial(batch, 2)),
+    **{
+        f"cores{k}": (f"{runs} fits of Experiment {k} on two cores", partial(batch, k, runs))
+        for k, runs in ((1, 2048), (2, 256), (3, 512), (4, 256))
+    },
 }
 
 
