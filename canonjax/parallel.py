@@ -37,12 +37,30 @@ def cores() -> int:
 def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """The results in order, from the host's cores. Inside another parallel_map it takes only those left idle."""
     _stop_if_cancelled()
-    share = _worker.share() if _worker.share else None
-    if len(items) < 2 or share == 1:
+    if len(items) < 2 or _free_threads() == 1:
         with devices.on_host():
             return [_unless_cancelled(function, item) for item in items]
-    hosts = devices.host_devices()
-    return _in_threads(function, items, hosts, share or max(cores(), len(hosts)), has_core=True)
+    return _in_threads(function, items, devices.host_devices(), _free_threads(), has_core=True)
+
+
+def overlapped(launches: Sequence[Callable[[], Callable[[], Result]]]) -> list[Result]:
+    """As parallel_map, for jobs that hand work to XLA and return a function that waits for it.
+
+    A thread on its own launches each job before it waits for the last, so that its core works while Python is busy.
+    """
+    if _free_threads() > 1:
+        return parallel_map(lambda launch: launch()(), launches)
+    waits: list[Callable[[], Result]] = []
+
+    def step(launch: Callable[[], Callable[[], Result]]) -> list[Result]:
+        waits.append(launch())
+        return [waits.pop(0)()] if len(waits) > 1 else []
+
+    return [*itertools.chain(*parallel_map(step, launches)), *(wait() for wait in waits)]
+
+
+def _free_threads() -> int:
+    return _worker.share() if _worker.share else max(cores(), len(devices.host_devices()))
 
 
 def accelerator_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

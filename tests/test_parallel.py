@@ -1,3 +1,4 @@
+import functools
 import threading
 import time
 
@@ -22,3 +23,15 @@ def test_a_worker_takes_over_the_cores_that_others_have_left(monkeypatch):
         return seen
 
     assert parallel.parallel_map(work, [False, True]) == [[True], [True, False]]
+
+
+def test_a_lone_thread_launches_one_job_ahead_and_keeps_the_order(monkeypatch):
+    monkeypatch.setattr(parallel, "cores", lambda: 1)
+    events = []
+
+    def launch(name):
+        events.append(name)
+        return lambda: events.append(name.upper()) or name
+
+    assert parallel.overlapped([functools.partial(launch, name) for name in "abc"]) == ["a", "b", "c"]
+    assert "".join(events) == "abAcBC"

@@ -18,7 +18,7 @@ from canonjax.estimate.pool import DevicePool, Pool, concatenate, filled_up, sta
 from canonjax.estimate.problem import LADDER, Problem, Route
 from canonjax.estimate.status import Status
 from canonjax.estimate.survey import stacked_data
-from canonjax.parallel import cores, first_call_alone, parallel_map
+from canonjax.parallel import cores, first_call_alone, overlapped
 
 _HOST_WIDTH = 16
 _WIDEST = 8192
@@ -71,7 +71,7 @@ class Rounds:
         narrow = [group for group in groups if not self._is_wide(group)]
         for group in wide:
             self._upload(group.route, group.owners)
-        jobs: list[Callable[[], Outcome]] = [functools.partial(self._on_accelerator, wide)] if wide else []
+        jobs: list[Callable] = [lambda: functools.partial(self._on_accelerator, wide)] if wide else []
         memory, slots = self.memory, [group.slots for group in narrow]
         if staged := bool(self.accelerator and narrow):  # the host's runs cross over together, into a pool of their own
             rows = np.sort(np.concatenate(slots))
@@ -81,7 +81,7 @@ class Rounds:
             width = self.width if group.route == Route("lags", LADDER[0]) and not group.assess else 1
             chunks = group._replace(slots=own).chunks(width)
             jobs += [functools.partial(self._on_host, chunk, width, memory) for chunk in chunks]
-        outcome = concatenate(parallel_map(lambda job: job(), jobs))
+        outcome = concatenate(overlapped(jobs))
         if staged:
             self.memory.store(rows, memory.tree)
         return outcome
@@ -90,18 +90,23 @@ class Rounds:
         """Routes along the record itself take too many small steps for an accelerator."""
         return bool(self.accelerator) and group.route.kind == "lags" and len(group.runs) >= _RUNS_A_CORE * cores()
 
-    def _on_host(self, chunk: Group, width: int, memory: Pool) -> Outcome:
+    def _on_host(self, chunk: Group, width: int, memory: Pool) -> Callable[[], Outcome]:
         kernel, began = _compiled(self.method, chunk.route, chunk.assess, width), time.perf_counter()
         data = [self.problems[i].data(chunk.route) for i in filled_up(chunk.owners, width)]
         if width == 1:
             state = take(chunk.state, 0)._replace(memory=memory.fetch(chunk.slots[0]))
-            result = jax.tree.map(lambda leaf: np.asarray(leaf)[None], kernel(state, data[0], self.limits))
+            result = kernel(state, data[0], self.limits)
         else:
             state = _widened(chunk.state, width)._replace(memory=memory.fetch(filled_up(chunk.slots, width)))
             result = kernel(state, stack(data), self.limits)
-        outcome = _outcome(chunk, result, began)
-        memory.store(chunk.slots, outcome.state.memory)
-        return outcome._replace(state=outcome.state._replace(memory=None))
+
+        def wait() -> Outcome:
+            rows = jax.tree.map(lambda leaf: np.asarray(leaf)[None], result) if width == 1 else result
+            outcome = _outcome(chunk, rows, began)
+            memory.store(chunk.slots, outcome.state.memory)
+            return outcome._replace(state=outcome.state._replace(memory=None))
+
+        return wait
 
     def _on_accelerator(self, groups: list[Group]) -> Outcome:
         outcomes = []

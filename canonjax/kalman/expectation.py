@@ -144,8 +144,8 @@ def _filter_lag_sums(system: System, predictor: _Predictor, data: LagSums) -> tu
 
     # Down the lags, a stride at a time: the sums of z[k+d] x[k]', and in further rows each record's last states.
     strides, later = predictor.strides, data.sums[1:]
-    pushes = strides.within(later, drive.T) + strides.within(head.mT, x0), strides.within(tail, drive.T)
-    states = backwards(strides.leap.T, jnp.zeros((p + len(x0), n)), jnp.concatenate(pushes, axis=1))
+    pushes = jnp.hstack([strides.within(later, drive.T) + strides.within(head.mT, x0), strides.within(tail, drive.T)])
+    states = backwards(strides.leap.T, jnp.zeros(pushes.shape[1:]), pushes)
     zx, after_end = states[0, :p], states[0, p:]
 
     cross = mm(drive, zx, A.T)
@@ -164,8 +164,8 @@ def _filter_lag_sums(system: System, predictor: _Predictor, data: LagSums) -> tu
     at_lag_0 = _Sums(symmetric(signals_of(x_signals.T, z_signals.T)), r_signals)
 
     # Down each lag, and up again: the sums of signals[k] x[k+d]', and in further rows each record's first states.
-    pushes = mm(later, drive.T) + mm(head.mT, x0), mm(tail, drive.T)
-    states = backwards(A, jnp.zeros((p + len(x0), n)), jnp.concatenate(pushes, axis=1)[1:])
+    pushes = jnp.hstack([mm(later, drive.T) + mm(head.mT, x0), mm(tail, drive.T)])
+    states = backwards(A, jnp.zeros(pushes.shape[1:]), pushes[1:])
     last = signals_of(states[:, p:], tail)
     z_signals = jnp.concatenate([z_signals[None], signals_of(states[:, :p], later)])
     pushes = jnp.concatenate([mm(z_signals[:-1].mT, drive.T) - mm(last.mT, after_end), mm(head, drive.T)], axis=1)
