@@ -10,6 +10,7 @@ from canonjax.arrays import Array, as_count, is_traced
 from canonjax.records import Labels, Records, is_frame, is_list_of_records, records_from_arrays, split_records
 from canonjax.sampling import (
     JITTER,
+    SAME_RATE,
     Grid,
     Locate,
     as_times,
@@ -20,7 +21,6 @@ from canonjax.sampling import (
 )
 
 _NUMERIC = ("floating", "integer", "mixed-integer-float", "integer-na", "decimal", "boolean", "empty")
-_SAME_RATE = 0.01
 
 
 @dataclass(frozen=True)
@@ -235,7 +235,7 @@ def _common_step(steps: tuple[float | None, ...], indexes: tuple[pd.Index, ...])
             raise ValueError(f"the records' steps range from {min(shortest)} to {max(shortest)}, expected one step")
     known = [(i, step) for i, step in enumerate(steps) if step is not None]
     for i, step in known:
-        if abs(step / known[0][1] - 1) > _SAME_RATE:
+        if abs(step / known[0][1] - 1) > SAME_RATE:
             raise ValueError(
                 f"record {i} is sampled every {step:g}, expected {known[0][1]:g} as in record {known[0][0]}: "
                 "resample them to one step (canonjax.frames.resample)"

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 JITTER = 0.25  # how far an interval may be from a whole number of steps, in steps
+SAME_RATE = 0.01  # how far the steps of two records, or of a record and a model, may differ, relatively
 _DRIFT = 0.005  # how far a clock may wander from its mean rate, as a share of the record
 _FREE_ROWS, _MOST_GROWTH = 100_000, 20
 _DAY = 86_400

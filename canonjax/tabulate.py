@@ -47,3 +47,7 @@ def as_html(tables: Sequence[Table]) -> str:
 def printable(text: str) -> str:
     """One line, with nothing in it that a terminal would obey."""
     return "".join(char if char.isprintable() else " " for char in text)
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

@@ -48,9 +48,9 @@ def _run(argv: list[str]) -> int:
         if hasattr(stream, "reconfigure"):  # a channel's name may hold what the terminal cannot show
             stream.reconfigure(errors="backslashreplace")
     with plain_warnings():
-        status = arguments.run(arguments)
+        arguments.run(arguments)
     print(end="", flush=True)
-    return status or 0
+    return 0
 
 
 def _complain(message: str) -> int:

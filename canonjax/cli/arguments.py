@@ -1,6 +1,7 @@
 """The commands and their options. Nothing slow is imported here, so that --help is quick."""
 
 import argparse
+import contextlib
 import importlib
 import math
 import sys
@@ -40,16 +41,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
     ):
         command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
         command.set_defaults(run=_deferred(module, function))
-        if name in argv:
-            options(command)
+        options(command)
     return parser.parse_args(argv)
 
 
-def _deferred(module: str, function: str) -> Callable[[Any], Any]:
-    return lambda argument: getattr(importlib.import_module(f"canonjax.cli.{module}"), function)(argument)
-
-
-_study = _deferred("study", "add_arguments")
+def _deferred(module: str, function: str) -> Callable[[argparse.Namespace], None]:
+    return lambda arguments: getattr(importlib.import_module(f"canonjax.cli.{module}"), function)(arguments)
 
 
 def _fit(parser: argparse.ArgumentParser) -> None:
@@ -80,11 +77,32 @@ def _smooth(parser: argparse.ArgumentParser) -> None:
     _with_model(parser).add_argument("--states", action="store_true", help="give the states in place of the outputs")
 
 
+def _study(parser: argparse.ArgumentParser) -> None:
+    system = parser.add_mutually_exclusive_group()
+    system.add_argument("--experiment", type=int, choices=(1, 2, 3, 4), metavar="K", help="1 to 4 (default: 1)")
+    system.add_argument("--model", metavar="FILE", help="a file from fit --out or canonjax.save")
+    parser.add_argument("--runs", type=_whole(2), default=1000, metavar="N", help="simulated records (default: 1000)")
+    parser.add_argument(
+        "--steps", type=_several(_whole(1)), default=[10_000], metavar="N[,N...]",
+        help="samples in a record, or several lengths (default: 10000)",
+    )  # fmt: skip
+    parser.add_argument("--out", default="study", metavar="DIR", help="for the figures and table.csv (default: study)")
+    parser.add_argument("--seed", type=_whole(0, 2**63 - 1), default=0, metavar="N", help="of the records (default: 0)")
+    parser.add_argument("--method", default="em", metavar="NAME", help="em (default), em-plain, em-rowwise or gradient")
+    parser.add_argument("--max-iter", type=_whole(0), metavar="N", help="the most iterations of a run")
+    parser.add_argument(
+        "--input-std", type=_several(_positive("a positive number")), metavar="S[,S...]",
+        help="a model's inputs are white noise about their offsets, with these standard deviations (default: 1)",
+    )  # fmt: skip
+    parser.add_argument("--checkpoint", metavar="DIR", help="keep finished runs here, and resume from them")
+
+
 def _with_model(parser: argparse.ArgumentParser) -> Any:
     parser.add_argument("model", metavar="MODEL", help="a file from fit --out or canonjax.save")
     _table(parser, "the saved names", "the saved names")
     results = parser.add_argument_group("results")
-    results.add_argument("--level", type=_level, default=0.95, metavar="P", help="of the intervals (default: 0.95)")
+    level = _positive("a probability between 0 and 1, such as 0.95", below=1)
+    results.add_argument("--level", type=level, default=0.95, metavar="P", help="of the intervals (default: 0.95)")
     results.add_argument("--out", metavar="TABLE", help="a .csv, .tsv or .xlsx file (default: CSV on standard output)")
     return results
 
@@ -117,15 +135,20 @@ def _whole(least: int, most: float = math.inf) -> Callable[[str], int]:
     return convert
 
 
+def _positive(expected: str, below: float = math.inf) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if 0 < float(text) < below:
+                return float(text)
+        raise argparse.ArgumentTypeError(f"expected {expected}; found {text!r}")
+
+    return convert
+
+
+def _several(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: [convert(part) for part in text.split(",")]
+
+
 def _delays(text: str) -> int | list[int]:
-    delays = [_whole(0, MOST_STEPS)(part) for part in text.split(",")]
+    delays = _several(_whole(0, MOST_STEPS))(text)
     return delays[0] if len(delays) == 1 else delays
-
-
-def _level(text: str) -> float:
-    try:
-        if 0 < float(text) < 1:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a probability between 0 and 1, such as 0.95; found {text!r}")

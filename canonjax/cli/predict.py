@@ -1,9 +1,7 @@
 """canonjax forecast and canonjax smooth: a saved model on a table."""
 
 import argparse
-import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +12,15 @@ from canonjax.cli.files import Signals, check_outputs, concerning, read, select
 from canonjax.estimate.result import Fit
 from canonjax.frames import future_index
 from canonjax.io.saving import load
-from canonjax.io.tables import select_signals, write_table
+from canonjax.io.signals import select_signals
+from canonjax.io.writing import SUFFIXES, write_delimited, write_table
 from canonjax.kalman.forecast import forecast
 from canonjax.kalman.inference import rts_smoother
 from canonjax.model import Model
 from canonjax.records import Labels
-from canonjax.sampling import JITTER, regular_grid
+from canonjax.sampling import JITTER, SAME_RATE, regular_grid
 from canonjax.tabulate import printable
 
-_SAME_RATE = 0.01
 _MOST_VALUES = 200_000_000
 
 
@@ -51,7 +49,7 @@ def run_forecast(arguments: argparse.Namespace) -> None:
 def _model_and_signals(arguments: argparse.Namespace, also_read: list[str | None]) -> tuple[Model, Signals]:
     check_outputs({"--out": arguments.out}, [arguments.model, arguments.file, *also_read])
     if arguments.out:
-        as_choice("the extension of --out", Path(arguments.out).suffix.lower(), (".csv", ".tsv", ".txt", ".xlsx"))
+        as_choice("the extension of --out", Path(arguments.out).suffix.lower(), SUFFIXES)
     model, labels = _one_model(arguments.model)
     table = read(arguments.file, arguments)
     with concerning(arguments.file):
@@ -93,7 +91,7 @@ def _check_match(model: Model, y: pd.DataFrame, u: pd.DataFrame | None) -> None:
         if len(found) != count:
             raise ValueError(f"the {role} are {found[:30]}, but the model has {count}: name them with --{role}")
     step = regular_grid(y.index).dt
-    if step and model.dt and abs(step / model.dt - 1) > _SAME_RATE:
+    if step and model.dt and abs(step / model.dt - 1) > SAME_RATE:
         raise ValueError(
             f"it is sampled every {step:g}, but the model every {model.dt:g}: use --resample {model.dt:g}, "
             "or --time none if only the unit differs"
@@ -168,8 +166,5 @@ def _deliver(table: pd.DataFrame, notes: list[str], path: str | None) -> None:
     if path:
         write_table(table, path)
     else:
-        with tempfile.TemporaryDirectory() as folder:
-            write_table(table, draft := Path(folder, "table.csv"))
-            with open(draft, encoding="utf-8") as text:
-                shutil.copyfileobj(text, sys.stdout)
+        write_delimited(table, sys.stdout, ",", newline="\n")
     print(*map(printable, notes + [f"Wrote {path}."] * bool(path)), sep="\n", file=sys.stderr)

@@ -5,40 +5,30 @@ import errno
 import os
 import sys
 from pathlib import Path
-from typing import Any
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+
+from canonjax.forms.canonical import ljung
+from canonjax.forms.form import Form
+from canonjax.forms.indices import best_indices
+from canonjax.io.atomic import atomic_write
+from canonjax.io.saving import load
+from canonjax.io.writing import write_table
+from canonjax.model import Model
+from canonjax.plots.figures import as_png
+from canonjax.study.monte_carlo import monte_carlo
+from canonjax.study.plan import as_lengths
+from canonjax.study.result import Study
+from canonjax.study.thesis import experiment
+from canonjax.systems.concrete import as_concrete
+from canonjax.systems.scales import output_scale
 
 _FIGURES = ("convergence", "consistency", "histograms")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    system = parser.add_mutually_exclusive_group()
-    system.add_argument("--experiment", type=int, choices=(1, 2, 3, 4), metavar="K", help="1 to 4 (default: 1)")
-    system.add_argument("--model", metavar="FILE", help="a file from fit --out or canonjax.save")
-    parser.add_argument("--runs", type=int, default=1000, metavar="N", help="simulated records (default: 1000)")
-    parser.add_argument(
-        "--steps", type=_numbers(int), default=[10_000], metavar="N[,N...]",
-        help="samples in a record, or several lengths (default: 10000)",
-    )  # fmt: skip
-    parser.add_argument("--out", default="study", metavar="DIR", help="for the figures and table.csv (default: study)")
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the simulation (default: 0)")
-    parser.add_argument(
-        "--method", default="em", metavar="NAME", help="em (the default), em-plain, em-rowwise or gradient"
-    )
-    parser.add_argument("--max-iter", type=int, metavar="N", help="the most iterations of a run")
-    parser.add_argument(
-        "--input-std", type=_numbers(float), metavar="S[,S...]",
-        help="a model's inputs are white noise about their offsets, with these standard deviations (default: 1)",
-    )  # fmt: skip
-    parser.add_argument("--checkpoint", metavar="DIR", help="keep finished runs here, and resume from them")
-
-
 def run(arguments: argparse.Namespace) -> None:
-    import jax
-
-    from canonjax.study.monte_carlo import monte_carlo
-
-    if not 0 <= arguments.seed < 2**63:
-        raise ValueError(f"--seed must be a whole number from 0 to 2^63 - 1, found {arguments.seed}")
     folder, (model, form) = Path(arguments.out), _system(arguments)
     _require_writable(folder)
     u = _inputs(model, arguments)
@@ -52,47 +42,24 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"\nWrote {', '.join(_write(study, folder))} to {folder}")
 
 
-def _numbers(kind: type) -> Any:
-    def numbers(text: str) -> list[Any]:
-        try:
-            return [kind(part) for part in text.split(",")]
-        except ValueError:
-            what = "whole numbers" if kind is int else "numbers"
-            raise argparse.ArgumentTypeError(f"expected {what} separated by commas, found {text!r}") from None
-
-    return numbers
-
-
-def _system(arguments: argparse.Namespace) -> tuple[Any, Any]:
+def _system(arguments: argparse.Namespace) -> tuple[Model, Form]:
     """A saved fit keeps its form. Where there is none, or it leaves the basis free, Ljung's takes its place."""
-    import numpy as np
-
-    import canonjax as cj
-    from canonjax.forms.indices import best_indices
-    from canonjax.systems.scales import on_host, output_scale
-
     if arguments.model is None:
-        return cj.thesis.experiment(arguments.experiment or 1)[:2]
-    saved = cj.load(arguments.model)
-    form = None if isinstance(saved, cj.Model) else saved.form
-    model = on_host(saved.model if form else saved, "the saved model")
+        return experiment(arguments.experiment or 1)[:2]
+    saved = load(arguments.model)
+    form = None if isinstance(saved, Model) else saved.form
+    model = as_concrete(saved.model if form else saved, "the saved model")
     if form and form.kind not in ("free", "physical"):
         return model, form
     rows = np.cumsum(best_indices(model.F, model.H / output_scale(model)[:, None])).tolist()
     noise = "innovations" if model.S.any() else "full"
-    return model, cj.forms.ljung(rows, noise=noise, feedthrough=form.feedthrough if form else True)
+    return model, ljung(rows, noise=noise, feedthrough=form.feedthrough if form else True)
 
 
-def _inputs(model: Any, arguments: argparse.Namespace) -> Any:
-    import numpy as np
-
-    from canonjax.study.plan import as_lengths
-
+def _inputs(model: Model, arguments: argparse.Namespace) -> np.ndarray | None:
     spreads, count = np.array(arguments.input_std or [1.0]), model.n_inputs
-    if arguments.input_std and (
-        not count or len(spreads) not in (1, count) or not all(0 < s < np.inf for s in spreads)
-    ):
-        raise ValueError(f"--input-std is {arguments.input_std}, expected a positive number for each of {count} inputs")
+    if arguments.input_std and (not count or len(spreads) not in (1, count)):
+        raise ValueError(f"--input-std is {arguments.input_std}, expected a number for each of {count} inputs")
     shape = max(as_lengths(arguments.steps)), count
     return model.u_offset + spreads * np.random.default_rng(arguments.seed).standard_normal(shape) if count else None
 
@@ -105,13 +72,7 @@ def _require_writable(folder: Path) -> None:
         raise OSError(code, os.strerror(code), os.fspath(nearest))
 
 
-def _write(study: Any, folder: Path) -> list[str]:
-    from matplotlib.figure import Figure
-
-    from canonjax.io.atomic import atomic_write
-    from canonjax.io.tables import write_table
-    from canonjax.plots.figures import as_png
-
+def _write(study: Study, folder: Path) -> list[str]:
     folder.mkdir(parents=True, exist_ok=True)
     write_table(study.table().reset_index(), folder / "table.csv")
     for kind in _FIGURES:

@@ -8,7 +8,7 @@ from canonjax.estimate.realization import Realization
 from canonjax.forms.layout import Layout
 from canonjax.forms.patterns import MAX_SOLVED_ORDER, candidate_bases
 from canonjax.model import Model
-from canonjax.systems.scales import on_host
+from canonjax.systems.concrete import as_concrete
 from canonjax.systems.similarity import scaled_condition
 
 
@@ -18,7 +18,7 @@ def custom_basis(layout: Layout, found: Realization) -> np.ndarray:
     if not np.isfinite(F).all():
         return np.eye(n)
     if n <= MAX_SOLVED_ORDER and (~layout.theta.free[:, :n]).all(1).any():
-        model = on_host(Model(F, H, np.eye(n), np.diag(np.diagonal(found.Sigma_e)), found.B, found.D))
+        model = as_concrete(Model(F, H, np.eye(n), np.diag(np.diagonal(found.Sigma_e)), found.B, found.D))
         for T in itertools.islice(candidate_bases(model, layout.form), 1, 2):
             if scaled_condition(T) < 1e8:
                 return T

@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from canonjax.arrays import Array
+from canonjax.estimate.intervals import Uncertain
 from canonjax.estimate.status import Status, in_words
-from canonjax.estimate.uncertainty import ErrorBars, Uncertain
+from canonjax.estimate.uncertainty import ErrorBars
 from canonjax.forms.form import Form
 from canonjax.forms.layout import Layout
 from canonjax.model import Model

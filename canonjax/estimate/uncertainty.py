@@ -1,21 +1,13 @@
-"""From an information matrix to error bars: for the parameters, the model's entries and any function of them."""
+"""From an information matrix to error bars: the standard errors of the parameters and of the model's entries."""
 
-from collections.abc import Callable
-from statistics import NormalDist
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from canonjax.arrays import Array, as_float
-from canonjax.compiling import compiled
-from canonjax.estimate.entries import Entries, Linearised, system_arrays
+from canonjax.arrays import Array
+from canonjax.estimate.entries import Linearised
 from canonjax.forms.layout import Layout
 from canonjax.forms.slots import Slots
-from canonjax.kalman.results import Interval
-from canonjax.model import Model
-from canonjax.systems.response import frequency_response, poles
 
 # Of the information scaled to a unit diagonal: a smaller eigenvalue is rounding, and its direction undetermined.
 RANK_TOLERANCE = 1e-12
@@ -36,41 +28,6 @@ class ErrorBars(NamedTuple):
     on_boundary: Array
 
 
-class Estimate(NamedTuple):
-    """A quantity with its standard error, which is NaN where the data cannot determine it."""
-
-    value: Array
-    stderr: Array
-
-    def interval(self, level: float = 0.95) -> Interval:
-        half = normal_quantile(level) * self.stderr
-        return Interval(self.value - half, self.value + half)
-
-
-class ComplexEstimate(NamedTuple):
-    value: Array
-    real: Estimate
-    imag: Estimate
-    magnitude: Estimate
-    phase: Estimate  # radians
-
-    @property
-    def stderr(self) -> Array:
-        """The root mean square distance in the complex plane."""
-        return np.hypot(self.real.stderr, self.imag.stderr)
-
-
-def as_level(level: Any) -> float:
-    if np.ndim(level) or not 0 < as_float("level", level) < 1:
-        raise ValueError(f"level must be a number between 0 and 1, such as 0.95; found {level!r}")
-    return float(level)
-
-
-def normal_quantile(level: Any) -> float:
-    """How many standard errors a two-sided interval reaches to each side."""
-    return -NormalDist().inv_cdf((1 - as_level(level)) / 2)
-
-
 def with_prior(layout: Layout, information: np.ndarray) -> np.ndarray:
     places, _, spreads = layout.prior
     return information + np.diag(np.bincount(places, spreads**-2.0, len(information)))
@@ -87,11 +44,11 @@ def error_bars_from(layout: Layout, values: np.ndarray, point: Linearised, spect
     strengths, directions = spectrum
     floor = max(RANK_TOLERANCE, -10 * strengths[-1])  # a negative eigenvalue shows how large the rounding is
     axes, rank = directions / np.sqrt(np.maximum(strengths, floor)), np.sum(strengths > floor)
-    params, entries = (_stderr(moves, rank) for moves in (axes, point.slopes.T @ axes))
+    params, entries = (stderr_of(moves, rank) for moves in (axes, point.slopes.T @ axes))
     return ErrorBars(axes, rank, params, entries, point.entries, np.bool_(_on_boundary(layout, values, axes[:, :rank])))
 
 
-def _stderr(moves: np.ndarray, rank: Array) -> np.ndarray:
+def stderr_of(moves: np.ndarray, rank: Array) -> np.ndarray:
     """From how a quantity moves along the axes. It is determined if those past the rank would not even double it."""
     squares, kept = np.abs(moves) ** 2, np.arange(moves.shape[-1]) < rank
     variance = squares @ kept
@@ -119,115 +76,3 @@ def _is_singular(slots: Slots, values: np.ndarray, root: np.ndarray) -> bool:
     variances, directions = np.linalg.eigh(matrix / np.outer(size, size))
     least = directions[:, 0] / size
     return bool(variances[0] < _AT_ZERO * np.linalg.norm(least @ np.tensordot(least, moves, 1)))
-
-
-class Uncertain:
-    """The error bars that a fit and a Cramér-Rao bound share. Each has a leading axis for a batch."""
-
-    if TYPE_CHECKING:
-
-        @property
-        def model(self) -> Model: ...
-        @property
-        def params(self) -> Array: ...
-        @property
-        def layout(self) -> Layout: ...
-        @property
-        def error_bars(self) -> ErrorBars: ...
-
-    @property
-    def stderr(self) -> Entries:
-        """Shaped like the model, with `.K` and `.Sigma_e`: 0 where fixed, NaN where not determined."""
-        return Entries.of(np.array(self.error_bars.entries), self.model)
-
-    @property
-    def params_stderr(self) -> np.ndarray:
-        return np.array(self.error_bars.params)
-
-    @property
-    def determined(self) -> np.ndarray:
-        """For each of `names`, whether the data determine it."""
-        return np.isfinite(self.error_bars.params)
-
-    @property
-    def cov(self) -> np.ndarray:
-        """Of `params`. The rows and columns of those that are not determined are NaN."""
-        axes, known = self._axes, self.determined
-        root = axes * (np.arange(axes.shape[-1]) < np.asarray(self.error_bars.rank)[..., None, None])
-        return np.where(known[..., None] & known[..., None, :], root @ root.mT, np.nan)
-
-    @property
-    def on_boundary(self) -> Array:
-        """Whether a free covariance is singular, or a positive parameter zero. Prefer `cj.bootstrap` then."""
-        return self.error_bars.on_boundary
-
-    @property
-    def entries(self) -> Entries:
-        """The model with its `.K` and `.Sigma_e`: the values that `stderr` belongs to."""
-        predictor = Entries.of(np.array(self.error_bars.values), self.model)
-        arrays = jax.tree.map(np.asarray, self.model.arrays()) | {"K": predictor.K, "Sigma_e": predictor.Sigma_e}
-        return Entries.unchecked(self.model.dt, self.model.delay, **arrays)
-
-    def interval(self, level: float = 0.95) -> Interval:
-        """Normal confidence intervals: `.lower` and `.upper`, each shaped like `stderr`."""
-        reach, entries, stderr = normal_quantile(level), self.entries, self.stderr
-        return Interval(*(jax.tree.map(lambda a, b, z=z: a + z * b, entries, stderr) for z in (-reach, reach)))
-
-    def poles(self) -> ComplexEstimate:
-        """The eigenvalues of F, the largest first, with error bars."""
-        return self.delta(poles)
-
-    def frequency_response(self, omega: Any) -> ComplexEstimate:
-        """As `cj.systems.frequency_response`, with error bars."""
-        omega = as_float("omega", omega)
-        if not np.isfinite(omega).all():
-            raise ValueError("omega holds NaN or infinity, expected finite frequencies")
-        return self.delta(frequency_response, omega)
-
-    def delta(self, function: Callable[..., Array], *arguments: Any) -> Any:
-        """The delta method for `function(model, *arguments)`, which is written with jax.numpy and gives one array.
-
-        The result is an `Estimate`, or for complex numbers a `ComplexEstimate`.
-        """
-        if not callable(function):
-            raise ValueError(f"function must map a Model to an array, found {function!r}")
-        axes, rank, params = self._axes, np.asarray(self.error_bars.rank), np.asarray(self.params)
-        models, results = jax.tree.map(np.asarray, self.model), []
-        for run in np.ndindex(rank.shape):
-            model = jax.tree.map(lambda leaf, run=run: leaf[run], models)
-            value, slopes = map(np.asarray, _value_and_slopes(self.layout, function, params[run], model, arguments))
-            results.append(_estimate(value, slopes @ axes[run], rank[run]))
-        return jax.tree.map(lambda *leaves: np.reshape(leaves, rank.shape + np.shape(leaves[0]))[()], *results)
-
-    @property
-    def _axes(self) -> np.ndarray:
-        if self.error_bars.axes is None:
-            raise ValueError("this study was too large to keep each run's covariance: use .stderr, or fewer runs")
-        return np.asarray(self.error_bars.axes)
-
-
-@compiled(static_argnums=(0, 1))
-def _value_and_slopes(layout: Layout, function: Callable, values: Array, model: Model, arguments: tuple) -> tuple:
-    def result(values: Array) -> tuple[Array, Array]:
-        arrays = model.arrays() | system_arrays(layout.system_of_values(values, jnp.ones(layout.outputs)))
-        if layout.start in ("steady", "diffuse"):
-            arrays |= {"x0": model.x0, "P0": model.P0}
-        value = jnp.asarray(function(Model.unchecked(model.dt, model.delay, **arrays), *arguments)) * 1.0
-        return value, value
-
-    return jax.jacfwd(result, has_aux=True)(values)[::-1]
-
-
-def _estimate(value: np.ndarray, moves: np.ndarray, rank: Array) -> Estimate | ComplexEstimate:
-    stderr = _stderr(moves, rank)
-    if not np.iscomplexobj(value):
-        return Estimate(value, stderr)
-
-    def part(number: np.ndarray, along: np.ndarray) -> Estimate:
-        # Judged as a whole: the imaginary part of a real pole moves by rounding alone.
-        return Estimate(number, np.where(np.isnan(stderr), np.nan, np.linalg.norm(along[..., :rank], axis=-1)))
-
-    size, turned = np.abs(value), moves * np.exp(-1j * np.angle(value))[..., None]
-    across = turned.imag / np.where(size > 0, size, np.nan)[..., None]
-    parts = (value.real, moves.real), (value.imag, moves.imag), (size, turned.real), (np.angle(value), across)
-    return ComplexEstimate(value, *(part(*pair) for pair in parts))

@@ -7,16 +7,15 @@ import jax
 import numpy as np
 
 from canonjax.arrays import Array
-from canonjax.forms.form import Form
-from canonjax.forms.indices import best_indices, pick_chains, ranked_indices
+from canonjax.forms.form import Form, require_form
+from canonjax.forms.indices import best_indices, pick_chains
 from canonjax.forms.patterns import candidate_bases, onto_pattern
 from canonjax.model import Model
 from canonjax.systems.compare import SAME, response_gap
-from canonjax.systems.scales import changed, nonzero, on_host, state_weights
-from canonjax.systems.similarity import in_basis, scaled_condition, transform
+from canonjax.systems.concrete import as_concrete, changed
+from canonjax.systems.scales import nonzero, state_weights
+from canonjax.systems.similarity import in_basis, scaled_condition
 from canonjax.systems.structure import observability_indices, row_powers
-
-__all__ = ["CANONICAL", "basis_for", "best_indices", "chain_rows", "ranked_indices", "to_form", "transform"]
 
 CANONICAL = ("type1", "type2", "type3", "ljung")
 MAX_CONDITION = 1e12
@@ -32,9 +31,8 @@ def to_form(model: Model, form: Form, *, return_transform: bool = False) -> Mode
     The result's responses are checked against the model's. A system that has no such form, or would lose its
     accuracy in it, raises a ValueError that lists the forms it has.
     """
-    host = on_host(model)
-    if not isinstance(form, Form):
-        raise ValueError(f"form must come from canonjax.forms, found {type(form).__name__}")
+    host = as_concrete(model)
+    require_form(form)
     if form.function is not None:
         raise ValueError(f"form is {form!r}, whose parameters no change of basis can find: fit it instead")
     if form.order != model.order:
@@ -60,16 +58,16 @@ def basis_for(form: Form, F: Array, H: Array) -> np.ndarray:
     if form.kind not in CANONICAL or form.indices is None:
         return np.broadcast_to(np.eye(F.shape[-1]), F.shape).copy()
     with np.errstate(all="ignore"):
-        T = _invertible(chain_rows(F, H, form.indices))
+        T = _invertible(_chain_rows(F, H, form.indices))
         if form.kind != "type2":
             return T
         # Luenberger: each chain starts at the state that only the last of its rows in T sees.
         lengths = [length for length in form.indices if length]
         starts = np.linalg.inv(T)[..., np.cumsum(lengths) - 1]
-        return _invertible(np.linalg.inv(_invertible(chain_rows(F.mT, starts.mT, lengths).mT)))
+        return _invertible(np.linalg.inv(_invertible(_chain_rows(F.mT, starts.mT, lengths).mT)))
 
 
-def chain_rows(F: np.ndarray, H: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
+def _chain_rows(F: np.ndarray, H: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
     """The rows h_i F^k for k < lengths[i], output by output."""
     return pick_chains(row_powers(F, H, max(lengths)), lengths)
 

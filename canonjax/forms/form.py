@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from canonjax.arrays import as_choice
@@ -64,9 +66,19 @@ class Form:
         entries = self.entries(name, outputs, inputs)
         return np.array([e if isinstance(e, float) else np.nan for e in entries.flat]).reshape(entries.shape)
 
+    def model_at(self, values: Any) -> Model:
+        """What a physical form's function gives for these values, which are in the order of `initial`."""
+        assert self.function
+        return self.function({name: jnp.asarray(value) for (name, _), value in zip(self.initial, values, strict=True)})
+
     def __repr__(self) -> str:
         structure = self.indices or f"order={self.order}"
         if self.kind == "ljung":
             structure = tuple(np.cumsum(self.indices or ()).tolist())
         noise = "" if self.function else f", noise={self.noise!r}"
         return f"{self.kind}({structure}{noise}{'' if self.feedthrough else ', feedthrough=False'})"
+
+
+def require_form(form: Any) -> None:
+    if not isinstance(form, Form):
+        raise ValueError(f"form must come from canonjax.forms, such as forms.free(order); found {form!r}")

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from canonjax.arrays import Array, as_choice, namespace
-from canonjax.forms.form import Form
+from canonjax.forms.form import Form, require_form
 from canonjax.forms.slots import Slots, all_free, covariance_entries, named
 from canonjax.kalman.system import System
 from canonjax.linalg import invert_positive, mm, powers, stein, symmetric
+from canonjax.model import Model
 
 STARTS = ("steady", "stationary", "diffuse", "estimated")
 _DIFFUSE = 1e4
@@ -160,6 +161,11 @@ class Layout:
             parts.append(self.first_state.read(xp.concatenate([system.x0[..., None, :], system.P0], axis=-2)))
         return xp.concatenate(parts, axis=-1)
 
+    def values_of_model(self, model: Model) -> np.ndarray:
+        """The same for one model of NumPy arrays, which is in the form's basis."""
+        system, level = System.of(model), np.concatenate([np.zeros(model.order), model.y_offset])
+        return self.values_of(system._replace(theta=np.column_stack([system.theta, level])))
+
     def coordinates(self, values: Array) -> Array:
         """The inverse of `values`, for centred data."""
         xp, n = namespace(values), self.form.order
@@ -201,7 +207,7 @@ class Layout:
     def _assemble(self, own: Array, free: Array, noise: Array, x0: Array, P0: Array, variances: Array) -> System:
         system, shifts = System(jnp.asarray(self.theta.fill(free)), noise, x0, None, None), self.inputs * self.drift
         if self.form.function:
-            given = System.of(self.form.function(dict(zip(dict(self.form.initial), own[shifts:], strict=True))))
+            given = System.of(self.form.model_at(own[shifts:]))
             system = system._replace(theta=system.theta + jnp.pad(given.theta, ((0, 0), (0, 1))), noise=given.noise)
         if self.drift:
             system = system._replace(
@@ -222,11 +228,10 @@ class Layout:
 @functools.lru_cache(maxsize=256)
 def layout_of(form: Form, outputs: int, inputs: int, offset: bool, start: str) -> Layout:
     """The layout, checked. Cached, as building its slots takes longer than a small fit."""
-    if not isinstance(form, Form):
-        raise ValueError(f"form must come from canonjax.forms, such as forms.free(order); found {form!r}")
+    require_form(form)
     layout = Layout(form, outputs, inputs, bool(offset), as_choice("start", start, STARTS))
     if form.function:
-        model = form.function({name: jnp.asarray(guess) for name, guess in form.initial})
+        model = form.model_at(guess for _, guess in form.initial)
         if (model.n_outputs, model.n_inputs) != (outputs, inputs):
             raise ValueError(
                 f"the form's model has {model.n_outputs} outputs and {model.n_inputs} inputs, "

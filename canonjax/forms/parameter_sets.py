@@ -12,7 +12,7 @@ from canonjax.forms.canonical import ljung, type1, type2, type3
 from canonjax.forms.form import Form
 from canonjax.forms.patterns import onto_pattern
 from canonjax.model import Model
-from canonjax.systems.scales import on_host
+from canonjax.systems.concrete import as_concrete
 from canonjax.systems.similarity import in_basis
 from canonjax.systems.structure import RANK_TOLERANCE, observability_indices
 
@@ -60,7 +60,7 @@ class ParameterSet:
             pair[name][row, column] = self.coefficients[key]
         if kind is None or as_choice("kind", kind, _FORMS) == self.form().kind:
             return pair["F"], pair["H"]
-        model = on_host(Model(Q=np.eye(len(pair["F"])), R=np.eye(len(pair["H"])), **pair))
+        model = as_concrete(Model(Q=np.eye(len(pair["F"])), R=np.eye(len(pair["H"])), **pair))
         if (kind == "type3") != (self.kind == "B"):
             return parameter_set(model, "B" if kind == "type3" else "A").matrices(kind)
         T = basis_for(self.form(kind), model.F, model.H)
@@ -77,7 +77,7 @@ def parameter_set(model: Model, kind: str = "A", *, tol: float = RANK_TOLERANCE)
             "parameter set. Reduce it with canonjax.systems.minimal"
         )
     # Ljung's form has the same basis and fixes no coefficient, so that `tol` alone decides what counts as zero.
-    pair = on_host(to_form(model, ljung(np.cumsum(indices).tolist()))).arrays()
+    pair = as_concrete(to_form(model, ljung(np.cumsum(indices).tolist()))).arrays()
     places = _places(kind, indices)
     return ParameterSet(kind, indices, {key: pair[name][row, column] for key, (name, row, column) in places.items()})
 

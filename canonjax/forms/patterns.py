@@ -6,7 +6,8 @@ import numpy as np
 
 from canonjax.forms.form import Form
 from canonjax.model import Model
-from canonjax.systems.scales import changed, nonzero, state_weights
+from canonjax.systems.concrete import changed
+from canonjax.systems.scales import nonzero, state_weights
 from canonjax.systems.similarity import scaled_condition
 
 MAX_SOLVED_ORDER = 40

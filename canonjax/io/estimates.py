@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from canonjax.estimate.intervals import ComplexEstimate, Estimate
 from canonjax.estimate.result import Fit
-from canonjax.estimate.uncertainty import ComplexEstimate, Estimate
 from canonjax.systems.response import frequency_response, poles, spectrum
 
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-import canonjax
 from canonjax.arrays import as_float
 from canonjax.io.atomic import atomic_write
+from canonjax.kalman.inference import steady_state
 from canonjax.model import Model, require_one_model
 from canonjax.records import Labels
 
 MAX_SHIFT_STATES = 5_000
 
-System = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+Matrices = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
 def to_control(model: Any, *, noise: bool = False) -> Any:
@@ -74,7 +74,7 @@ def save_mat(model: Any, path: str | os.PathLike[str]) -> None:
     contents |= {"InputDelay": model.delay.astype(float)}
     contents |= {"InputName": np.array(labels.inputs, object), "OutputName": np.array(labels.outputs, object)}
     try:
-        steady = canonjax.steady_state(model)
+        steady = steady_state(model)
     except ValueError as error:
         warnings.warn(f"K and NoiseVariance are left out of {os.fspath(path)}: {error}", stacklevel=2)
     else:
@@ -98,15 +98,15 @@ def _unwrap(source: Any) -> tuple[Model, Labels]:
     return model.replace(dt=model.dt or labels.dt), labels
 
 
-def _system(model: Model, noise: bool) -> System:
+def _system(model: Model, noise: bool) -> Matrices:
     A, B, C, D = _with_shift_states(model)
     if not noise:
         return A, B, C, D
-    K = np.pad(canonjax.steady_state(model).K, ((0, len(A) - model.order), (0, 0)))
+    K = np.pad(steady_state(model).K, ((0, len(A) - model.order), (0, 0)))
     return A, np.hstack([B, K]), C, np.hstack([D, np.eye(len(C))])
 
 
-def _with_shift_states(model: Model) -> System:
+def _with_shift_states(model: Model) -> Matrices:
     """The delays as chains of states that hold u_j[k - 1], ..., u_j[k - delay[j]]."""
     n, extra = model.order, int(model.delay.sum())
     if extra > MAX_SHIFT_STATES:

@@ -11,6 +11,7 @@ from canonjax import frames
 from canonjax.io.cells import is_missing, is_number
 from canonjax.io.clocks import bare_name, find_clock, plain_name, read_clock
 from canonjax.sampling import Locate, regular_grid
+from canonjax.tabulate import listed
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +95,7 @@ def _column(role: str, item: str, names: list[str]) -> list[int]:
             return matches
         if matches:
             raise ValueError(f"{role}: {item!r} fits columns {matches[0] + 1} and {matches[1] + 1}; give its number")
-    shown = ", ".join(names[:30]) + ", ..." * (len(names) > 30)
+    shown = listed(names, 30)
     raise ValueError(f"{role}: there is no column {item!r}, expected numbers from 1 to {len(names)} or names: {shown}")
 
 

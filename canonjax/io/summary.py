@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from canonjax.arrays import as_count
+from canonjax.estimate.intervals import normal_quantile
 from canonjax.estimate.result import Fit
 from canonjax.estimate.status import Status
-from canonjax.estimate.uncertainty import normal_quantile
 from canonjax.io.estimates import pole_estimates, why_no_error_bars
-from canonjax.tabulate import Table, as_html, as_text
+from canonjax.tabulate import Table, as_html, as_text, listed
 
 UNKNOWN = "not determined"
 _MOST_COLUMNS = 6
@@ -66,8 +66,10 @@ def _setting(fit: Fit) -> list[tuple[str, str]]:
     delayed = [
         f"{name} (delay {lag})" if lag else name for name, lag in zip(labels.inputs, model.delay.tolist(), strict=True)
     ]
-    facts = [("form", repr(fit.form)), ("order", str(model.order)), ("outputs", _listed(labels.outputs))]
-    facts += [("inputs", _listed(delayed) or "none")] + [("sampling time", f"{model.dt or 0:g}")] * bool(model.dt)
+    facts = [("form", repr(fit.form)), ("order", str(model.order)), ("outputs", listed(labels.outputs, _MOST_NAMES))]
+    facts.append(("inputs", listed(delayed, _MOST_NAMES) or "none"))
+    if model.dt:
+        facts.append(("sampling time", f"{model.dt:g}"))
     return [*facts, ("method", f"{fit.method}, {fit.start} start")]
 
 
@@ -182,10 +184,6 @@ def _shortened(table: Table, limit: int | None) -> Table:
         return table
     note = f"The first {limit} of {len(table.rows)} rows: summary(rows=None) has all. {table.note}"
     return table._replace(rows=table.rows[:limit], note=note.strip())
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
 
 
 def _with_error(value: float, stderr: float) -> str:

@@ -1,8 +1,7 @@
-"""Reading and writing tables of measurements."""
+"""Reading a table of measurements, whatever its format."""
 
 import csv
 import os
-from collections.abc import Iterable
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -13,18 +12,17 @@ import pandas as pd
 
 from canonjax.arrays import as_choice, as_count
 from canonjax.io import binary
-from canonjax.io.atomic import atomic_write
 from canonjax.io.cells import MISSING, decimal_mark, is_ambiguous, is_number, parse_numbers
 from canonjax.io.dates import DATE_OR_TIME, parse_times
 from canonjax.io.delimited import read_delimited
 from canonjax.io.layout import MAX_BYTES, Sheet, check_size
 from canonjax.io.signals import Origin, select_signals
+from canonjax.io.writing import FORMULA_SIGNS, write_table
 from canonjax.sampling import Locate
 
 __all__ = ["read_table", "select_signals", "write_table"]
 
 _OTHER_FORMATS = (".xls", ".xlsb", ".ods", ".npz", ".pkl", ".pickle", ".parquet", ".h5", ".json", ".zip", ".gz")
-_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
 def read_table(
@@ -89,7 +87,7 @@ def _distinct(given: list[str], width: int) -> list[str]:
     names: dict[str, None] = {}
     for j, name in enumerate([*given, *[""] * width][:width], start=1):
         name = " ".join(name.split()) or f"column {j}"
-        name = name[1:] if name[0] == "'" and name[1:].startswith(_FORMULA) else name
+        name = name[1:] if name[0] == "'" and name[1:].startswith(FORMULA_SIGNS) else name
         while name in names:
             name += f" (column {j})"
         names[name] = None
@@ -132,57 +130,3 @@ def _numbers(column: pd.Series, text: pd.Series, decimal: str, locate: Locate) -
     )
     values[text.index] = parse_numbers(text, decimal, locate)
     return values
-
-
-def write_table(frame: pd.DataFrame | pd.Series, path: str | os.PathLike[str]) -> None:
-    """Write a .csv, .tsv or .xlsx file, with the index first unless it only counts the rows. Text stays text."""
-    suffix = as_choice("the table's extension", Path(path).suffix.lower(), (".csv", ".tsv", ".txt", ".xlsx"))
-    table = pd.DataFrame(frame)
-    if table.index.name is not None or not table.index.equals(pd.RangeIndex(len(table))):
-        table = table.reset_index(names=table.index.name or "time", allow_duplicates=True)
-    if suffix == ".xlsx":
-        _write_workbook(table, path)
-        return
-    for j in np.flatnonzero([dtype.kind == "O" for dtype in table.dtypes]):
-        table.isetitem(j, table.iloc[:, j].map(_inert))
-    with atomic_write(path, text=True) as file:
-        names = [_inert(str(name)) for name in table.columns]
-        table.to_csv(file, sep="," if suffix == ".csv" else "\t", header=names, index=False, na_rep="NaN")
-
-
-def _inert(cell: Any) -> Any:
-    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
-    risky = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA)
-    return "'" + cell if risky else cell
-
-
-def _write_workbook(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
-    import openpyxl
-    from openpyxl.cell import WriteOnlyCell
-
-    if len(table) >= binary.EXCEL_ROWS:
-        raise ValueError(f"the table has {len(table):,} rows, more than a worksheet holds: write a .csv file")
-    book = openpyxl.Workbook(write_only=True)
-    sheet = book.create_sheet()
-
-    def as_cell(value: Any) -> Any:
-        if pd.isna(value):
-            return None
-        if isinstance(value, int | float | pd.Timestamp) and _excel_holds(value):
-            return value
-        cell = WriteOnlyCell(sheet, "".join(char if char.isprintable() else " " for char in str(value)))
-        cell.data_type = "s"
-        return cell
-
-    rows: Iterable[Any] = chain([map(str, table.columns)], table.itertuples(index=False, name=None))
-    with atomic_write(path) as file:
-        for row in rows:
-            sheet.append([as_cell(value) for value in row])
-        book.save(file)
-
-
-def _excel_holds(value: Any) -> bool:
-    """Excel has no infinity, no time zones, no dates before March 1900 and no time finer than a millisecond."""
-    if isinstance(value, pd.Timestamp):
-        return value.tz is None and value.year > 1900 and not (value.microsecond % 1000 or value.nanosecond)
-    return bool(np.isfinite(value))

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from canonjax.estimate.intervals import ComplexEstimate
 from canonjax.estimate.result import Fit
-from canonjax.estimate.uncertainty import ComplexEstimate
 from canonjax.io.estimates import pole_estimates, response_estimates
 from canonjax.plots.figures import DATA, MODEL, SECOND, Z95, label
 from canonjax.systems.response import poles

@@ -7,12 +7,13 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from canonjax.estimate.intervals import normal_quantile
 from canonjax.tabulate import printable
 
 DATA, MODEL, SECOND = "0.55", "C0", "C1"
 MOST_POINTS = 4000
 MOST_CHANNELS = 40
-Z95 = 1.959963984540054  # standard deviations either side that hold 95%
+Z95 = normal_quantile(0.95)
 
 
 class Plot(Figure):

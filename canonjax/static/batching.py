@@ -10,7 +10,7 @@ from jax.custom_batching import sequential_vmap
 from canonjax.devices import platform
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def looping_jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """jit, with keyword arguments static. On a CPU, vmap becomes a compiled loop over the problems.
 
     jaxlib 0.10 can hang when batched LAPACK calls run side by side on few cores, as two QR factorisations do. A loop

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from canonjax.arrays import Array
-from canonjax.static.batching import compiled
+from canonjax.static.batching import looping_jit
 from canonjax.static.factors import DEPENDENT, orthogonalise, residual_variance, whiten
 from canonjax.static.inputs import as_columns, as_finite, as_regression, as_root, as_vector
 from canonjax.static.result import Estimate, checked, from_root
@@ -62,7 +62,7 @@ def instrumental_variables(K: Any, y: Any, instruments: Any) -> Estimate:
     )
 
 
-@compiled
+@looping_jit
 def _ordinary(K: Array, y: Array, noise_root: Array | None) -> Estimate:
     basis, inverse, full_rank = orthogonalise(K)
     params = inverse @ (basis.T @ y)
@@ -72,13 +72,13 @@ def _ordinary(K: Array, y: Array, noise_root: Array | None) -> Estimate:
     return from_root(params, inverse @ coloured, full_rank)
 
 
-@compiled
+@looping_jit
 def _weighted(K: Array, y: Array, noise_root: Array, *, relative: bool) -> Estimate:
     rows = whiten(noise_root, jnp.column_stack([K, y]))
     return _ordinary(rows[:, :-1], rows[:, -1], None if relative else jnp.ones_like(y))
 
 
-@compiled
+@looping_jit
 def _posterior(K: Array, y: Array, noise_root: Array, prior_mean: Array, prior_root: Array) -> Estimate:
     """The prior is one more measurement of each parameter."""
     size = K.shape[1]
@@ -87,7 +87,7 @@ def _posterior(K: Array, y: Array, noise_root: Array, prior_mean: Array, prior_r
     return _ordinary(rows[:, :-1], rows[:, -1], jnp.ones(len(rows)))
 
 
-@compiled
+@looping_jit
 def _instrumented(K: Array, y: Array, instruments: Array) -> Estimate:
     regressors, span = orthogonalise(K), orthogonalise(instruments)
     # Its singular values are the canonical correlations, so they are judged against 1.

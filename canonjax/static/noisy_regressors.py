@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from canonjax.arrays import Array, namespace
-from canonjax.static.batching import compiled
+from canonjax.static.batching import looping_jit
 from canonjax.static.factors import inverse_root, orthogonalise
 from canonjax.static.inputs import as_deviation, as_regression, require
 from canonjax.static.newton import minimise, stationary_point
@@ -55,7 +55,7 @@ def _checked_fit(K: Array, y: Array, K_std: Array, y_std: Array, *, known: bool)
     return checked(_fit(K, y, K_std, y_std, known=known), _NO_FIT)
 
 
-@compiled
+@looping_jit
 def _fit(K: Array, y: Array, K_std: Array, y_std: Array, *, known: bool) -> Estimate:
     # The unknown is a move away from least squares in an orthonormal basis, where the cost is well conditioned.
     basis, inverse, full_rank = orthogonalise(K)

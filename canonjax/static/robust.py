@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from canonjax.arrays import Array
-from canonjax.static.batching import compiled
+from canonjax.static.batching import looping_jit
 from canonjax.static.factors import DEPENDENT, orthogonalise
 from canonjax.static.inputs import EPS, as_regression
 from canonjax.static.result import Estimate, checked, from_root
@@ -30,7 +30,7 @@ def fit_absolute(K: Any, y: Any, *, laplace: bool) -> Estimate:
     return checked(_fit(K, y, laplace=laplace), DEPENDENT + ", or nearly so")
 
 
-@compiled
+@looping_jit
 def _fit(K: Array, y: Array, *, laplace: bool) -> Estimate:
     basis, inverse, full_rank = orthogonalise(K)
     start = jax.lax.linalg.lu(jax.lax.stop_gradient(basis))[2][: K.shape[1]]

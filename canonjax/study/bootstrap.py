@@ -9,8 +9,8 @@ import numpy as np
 from canonjax.arrays import Array
 from canonjax.estimate.entries import Entries, linearise
 from canonjax.estimate.fit import fit, fit_batch
+from canonjax.estimate.intervals import as_level
 from canonjax.estimate.result import Fit
-from canonjax.estimate.uncertainty import as_level
 from canonjax.kalman.inference import rts_smoother
 from canonjax.kalman.results import Interval
 from canonjax.kalman.simulate import run_keys
@@ -18,7 +18,7 @@ from canonjax.model import Model
 from canonjax.parallel import split
 from canonjax.progress import progress_bar
 from canonjax.study.chunks import Chunk, as_chunk, as_runs, chunk_size, joined, simulated_outputs
-from canonjax.systems.scales import changed, on_host
+from canonjax.systems.concrete import as_concrete, changed
 
 
 @jax.tree_util.register_dataclass
@@ -69,7 +69,7 @@ def bootstrap(fit: Fit, *, runs: int = 200, key: Any, progress: bool | None = No
     """
     if not isinstance(fit, Fit) or fit.is_batch or fit.failed:
         raise ValueError(f"fit must be one fit that has a model, such as fits[i]; found {fit!r}")
-    runs, model, layout = as_runs(runs), on_host(fit.model), fit.layout
+    runs, model, layout = as_runs(runs), as_concrete(fit.model), fit.layout
     if own := fit_options.keys() & {"u", "start", "offset", "delay"}:
         raise ValueError(f"{min(own)} cannot be given, as the runs must have the fit's own")
     options = {"start": layout.start, "offset": layout.offset, "delay": model.delay, "progress": False}

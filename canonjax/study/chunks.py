@@ -14,7 +14,7 @@ from canonjax.estimate.result import Fit, Source, Trace
 from canonjax.estimate.uncertainty import ErrorBars
 from canonjax.kalman.simulate import run_keys, simulate_runs
 from canonjax.model import AXES, Model
-from canonjax.parallel import parallel_map
+from canonjax.parallel import first_call_alone, parallel_map
 
 # Arrays by name, with a leading axis over runs.
 Chunk = dict[str, np.ndarray]
@@ -50,9 +50,8 @@ def simulated_outputs(model: Model, steps: int, key: Any, runs: range, u: Any) -
         keys = run_keys(key, runs.start + first + np.arange(together))
         ys[first : first + together] = np.asarray(simulate_runs(model, steps, keys, u).y)[: len(runs) - first]
 
-    fill(0)  # compiles for all
     # An accelerator's random numbers differ from the host's in their last digits.
-    list((parallel_map if platform() == "cpu" else map)(fill, range(together, len(runs), together)))
+    list((parallel_map if platform() == "cpu" else map)(first_call_alone(fill), range(0, len(runs), together)))
     ys.flags.writeable = False  # so that a fit need not copy it
     return ys
 

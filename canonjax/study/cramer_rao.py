@@ -10,8 +10,9 @@ from canonjax.arrays import Array, as_choice, as_count
 from canonjax.devices import on_host
 from canonjax.estimate.entries import Entries, Linearised, linearise
 from canonjax.estimate.error_bars import require_size
+from canonjax.estimate.intervals import Uncertain
 from canonjax.estimate.sensitivity import free_of_the_start
-from canonjax.estimate.uncertainty import ErrorBars, Uncertain, error_bars_from, scaled_spectrum, with_prior
+from canonjax.estimate.uncertainty import ErrorBars, error_bars_from, scaled_spectrum, with_prior
 from canonjax.forms.form import Form
 from canonjax.forms.layout import STARTS, Layout, layout_of
 from canonjax.kalman.inference import steady_state
@@ -21,7 +22,9 @@ from canonjax.parallel import single_threaded_blas
 from canonjax.records import driving_inputs, split_records
 from canonjax.study.fisher import fisher_information
 from canonjax.study.truth import in_form, true_values
-from canonjax.systems.scales import changed, output_scale
+from canonjax.systems.concrete import changed
+from canonjax.systems.scales import output_scale
+from canonjax.tabulate import listed
 
 
 @jax.tree_util.register_dataclass
@@ -52,10 +55,8 @@ class Bound(Uncertain):
 
     def __repr__(self) -> str:
         lost = [name for name, known in zip(self.names, self.determined, strict=True) if not known]
-        shown = ", ".join(lost[:8]) + (f" and {len(lost) - 8} more" if len(lost) > 8 else "")
-        return f"Bound({self.layout.form!r}, {self.steps} steps, rank {self.rank} of {len(self.names)}" + (
-            f"; not determined: {shown})" if lost else ")"
-        )
+        remark = f"; not determined: {listed(lost, 8)}" if lost else ""
+        return f"Bound({self.layout.form!r}, {self.steps} steps, rank {self.rank} of {len(self.names)}{remark})"
 
 
 def cramer_rao(

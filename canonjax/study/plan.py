@@ -24,7 +24,8 @@ from canonjax.records import split_records
 from canonjax.study.chunks import as_runs, simulated_outputs
 from canonjax.study.cramer_rao import Bound, bound_at
 from canonjax.study.truth import in_form
-from canonjax.systems.scales import changed, deviations, on_host
+from canonjax.systems.concrete import as_concrete, changed
+from canonjax.systems.scales import deviations
 
 MOST_STEPS = 100_000_000
 
@@ -74,7 +75,7 @@ class Plan:
 def make_plan(model: Any, form: Form, steps: Any, runs: Any, key: Any, u: Any, options: dict[str, Any]) -> Plan:
     """The arguments of `monte_carlo`, checked."""
     truth, lengths, runs = in_form(model, form), as_lengths(steps), as_runs(runs)
-    model = truth[0] if isinstance(model, Mapping) else on_host(model)
+    model = truth[0] if isinstance(model, Mapping) else as_concrete(model)
     run_keys(key, [0])
     if u is not None and split_records("u", u)[1]:
         raise ValueError("u holds several records, expected one input of shape (steps, inputs) that all runs share")

@@ -64,12 +64,11 @@ class Study:
         import pandas as pd
 
         rows = [
-            {"steps": steps, "name": quantity.name, **statistics(quantity, level), "slope": np.nan, **counts}
+            {"steps": steps, "name": quantity.name, **statistics(quantity, level), "slope": np.nan}
             for steps, fits, bound in zip(self.steps, self.batches, self.bounds, strict=True)
-            for counts in [{name: count for name, count in _counts(fits).items() if name in ("unconverged", "failed")}]
             for quantity in quantities(fits, bound)
         ]
-        table = pd.DataFrame(rows)
+        table = pd.DataFrame(rows).join(self.counts()[["unconverged", "failed"]], on="steps")
         for _, own in table.groupby("name"):
             table.loc[own.index, "slope"] = slope(own["steps"].to_numpy(), own["rmse"].to_numpy())
         return table.set_index(["steps", "name"])
@@ -121,7 +120,7 @@ class Study:
                 f"{counts['on_boundary']:,} on the boundary"
             )
             cells = [[name, *_cells(row), *[f"{row.slope:.2f}"] * last] for name, row in rows[known].iterrows()]
-            notes = [] if known.all() else [f"Not determined by the data: {_listed(list(rows.index[~known]))}."]
+            notes = [] if known.all() else [f"Not determined by the data: {_by_matrix(list(rows.index[~known]))}."]
             notes += [f"The first failure: {fits[int(fits.failed.argmax())].status}."] if counts["failed"] else []
             tables.append(Table(title, [*_HEADER, *["slope"] * last], cells, " ".join(notes)))
         return [*tables, Table("", [], [], _LEGEND)]
@@ -144,7 +143,8 @@ def _cells(row: Any) -> list[str]:
     return [format(row[name], style) if np.isfinite(row[name]) else "-" for name, style in styles.items()]
 
 
-def _listed(names: list[str]) -> str:
+def _by_matrix(names: list[str]) -> str:
+    """A few names as they are; of many, how many each matrix has."""
     if len(names) <= 8:
         return ", ".join(names)
     matrices = [name.partition("[")[0] for name in names]

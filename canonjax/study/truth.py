@@ -9,13 +9,14 @@ import numpy as np
 
 from canonjax.arrays import as_float
 from canonjax.forms.basis import to_form
-from canonjax.forms.form import Form
+from canonjax.forms.form import Form, require_form
 from canonjax.forms.layout import Layout
 from canonjax.kalman.inference import steady_state
 from canonjax.kalman.system import System
 from canonjax.model import Model
+from canonjax.systems.concrete import as_concrete, changed
 from canonjax.systems.noise import innovations_form
-from canonjax.systems.scales import deviations, nonzero, on_host, output_scale, state_weights
+from canonjax.systems.scales import deviations, nonzero, output_scale, state_weights
 
 _MISMATCH = 1e-7
 
@@ -25,32 +26,29 @@ def in_form(model: Any, form: Form) -> tuple[Model, np.ndarray]:
 
     For a physical form, `model` may also be a dictionary of those.
     """
-    if not isinstance(form, Form):
-        raise ValueError(f"form must come from canonjax.forms, such as forms.free(order); found {form!r}")
+    require_form(form)
     if form.function is None:
         model = to_form(model, form)
-        return on_host(innovations_form(model) if form.noise == "innovations" else model), np.zeros(0)
+        return as_concrete(innovations_form(model) if form.noise == "innovations" else model), np.zeros(0)
     if not isinstance(model, Mapping):
-        return on_host(model), _physical_values(on_host(model), form)
+        return as_concrete(model), _physical_values(as_concrete(model), form)
     names = list(dict(form.initial))
     if set(model) != set(names):
         raise ValueError(f"model gives the parameters {list(model)}, expected {names}")
     own = as_float("model", [model[name] for name in names])
-    return on_host(form.function(dict(zip(names, jnp.asarray(own), strict=True)))), own
+    return as_concrete(form.model_at(own)), own
 
 
 def true_values(layout: Layout, model: Model, own: np.ndarray) -> np.ndarray:
     """For a model that came from `in_form`. A noise that the form cannot hold is refused."""
-    n, system = model.order, System.of(model)
-    theta = np.column_stack([system.theta, np.concatenate([np.zeros(n), model.y_offset])])
-    P0 = model.P0
-    if P0 is None and layout.start == "estimated":
-        P0 = np.asarray(steady_state(model).P)
-    values = layout.values_of(System(theta, system.noise, model.x0, P0, None))
+    n, noise = model.order, System.of(model).noise
+    if model.P0 is None and layout.start == "estimated":
+        model = changed(model, P0=np.asarray(steady_state(model).P))
+    values = layout.values_of_model(model)
     values[: len(own)] = own
     if not layout.form.function and not layout.is_innovations:
-        spread = nonzero(deviations(system.noise))
-        gap = np.abs(layout.noise.fill(layout.noise.read(system.noise)) - system.noise) / np.outer(spread, spread)
+        spread = nonzero(deviations(noise))
+        gap = np.abs(layout.noise.fill(layout.noise.read(noise)) - noise) / np.outer(spread, spread)
         if gap.max() > _MISMATCH:
             name = "Q" if gap[:n, :n].max() > _MISMATCH else "R" if gap[n:, n:].max() > _MISMATCH else "S"
             raise ValueError(
@@ -74,7 +72,7 @@ def _physical_values(model: Model, form: Form) -> np.ndarray:
         return jnp.where(positive, guess * jnp.exp(x * positive), guess + x * nonzero(np.abs(guess)))
 
     def misfit(x: Any) -> Any:
-        made = System.of(form.function(dict(zip(names, natural(x), strict=True))))  # type: ignore[misc]
+        made = System.of(form.model_at(natural(x)))
         if made.theta.shape != target.theta.shape or made.order != model.order:
             raise ValueError(f"model has other sizes than {form!r}: expected the states, outputs and inputs of its own")
         return jnp.concatenate(

@@ -3,9 +3,10 @@
 import numpy as np
 
 from canonjax.model import Model
+from canonjax.systems.concrete import as_concrete, as_tolerance
 from canonjax.systems.reduction import essential_part
 from canonjax.systems.response import frequency_response, poles, spectrum
-from canonjax.systems.scales import as_tolerance, nonzero, on_host, output_scale
+from canonjax.systems.scales import nonzero, output_scale
 
 SAME = 1e-6
 # Radians a sample. They are irrational, so that no delay or seasonal pole falls in step with them.
@@ -18,7 +19,7 @@ def same_system(first: Model, second: Model, *, tol: float = SAME) -> bool:
 
     Their bases, orders, splits of the noise, first states and offsets may differ. Their `dt` may not, if both have one.
     """
-    first, second, tol = on_host(first, "first"), on_host(second, "second"), as_tolerance(tol)
+    first, second, tol = as_concrete(first, "first"), as_concrete(second, "second"), as_tolerance(tol)
     if first.D.shape != second.D.shape or (first.dt and second.dt and abs(first.dt / second.dt - 1) > tol):
         return False
     # A spectrum cannot tell a pole from its mirror image in the unit circle. Repeated poles have few exact digits.

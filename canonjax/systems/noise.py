@@ -7,7 +7,8 @@ import numpy as np
 
 from canonjax.model import Model
 from canonjax.systems.compare import SAME, response_gap
-from canonjax.systems.scales import changed, covariance_root, deviations, nonzero, on_host, output_scale
+from canonjax.systems.concrete import as_concrete, changed
+from canonjax.systems.scales import covariance_root, deviations, nonzero, output_scale
 from canonjax.systems.semidefinite import most_definite
 from canonjax.systems.similarity import in_basis
 from canonjax.systems.structure import observability_matrix
@@ -20,7 +21,7 @@ def innovations_form(model: Model) -> Model:
 
     The state becomes the steady-state filter's prediction, so P0 falls by that filter's P.
     """
-    host = on_host(model)
+    host = as_concrete(model)
     P, K, Sigma_e = _steady(host)
     root = K @ covariance_root(Sigma_e)
     return jax.device_put(changed(host, Q=root @ root.T, S=K @ Sigma_e, R=Sigma_e, **_shifted_start(host, -P)))
@@ -31,7 +32,7 @@ def uncorrelated_form(model: Model) -> Model:
 
     Not every system has one: its outputs may need the state's and the measurement's noise to be correlated.
     """
-    host = on_host(model)
+    host = as_concrete(model)
     if not host.S.any():
         return model
     if host.order > MAX_UNCORRELATED_ORDER:

@@ -4,7 +4,8 @@ import jax
 import numpy as np
 
 from canonjax.model import Model
-from canonjax.systems.scales import as_tolerance, nonzero, on_host, state_weights
+from canonjax.systems.concrete import as_concrete, as_tolerance
+from canonjax.systems.scales import nonzero, state_weights
 from canonjax.systems.similarity import in_basis
 from canonjax.systems.structure import RANK_TOLERANCE, chain_basis, scaled_sources
 
@@ -15,7 +16,7 @@ def minimal(model: Model, *, tol: float = RANK_TOLERANCE) -> Model:
     The noise and the first state count as inputs. A model that is minimal comes back as it is. One without dynamics
     keeps a single idle state, as a model needs one.
     """
-    host = on_host(model)
+    host = as_concrete(model)
     moved = np.column_stack([host.B, host.x0, *([_growing_modes(host)] if host.P0 is None else [])])
     covariances = [matrix for matrix in (host.Q, host.P0, host.P0_diffuse) if matrix is not None]
     T, inverse = essential_part(host, moved, covariances, as_tolerance(tol))

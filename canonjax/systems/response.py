@@ -8,7 +8,7 @@ import numpy as np
 
 from canonjax.arrays import Array, as_count, as_float, is_traced, namespace
 from canonjax.model import Model, require_one_model
-from canonjax.systems.scales import on_host
+from canonjax.systems.concrete import as_concrete
 
 MAX_IMPULSE_ENTRIES = 100_000_000
 _ENTRIES_AT_ONCE = 2**20
@@ -65,16 +65,21 @@ def spectrum(model: Model, omega: Any) -> Array:
     return _over_frequencies(model, omega, density)
 
 
+def as_frequencies(omega: Any) -> Array:
+    omega = as_float("omega", omega)
+    if not is_traced(omega) and not np.isfinite(omega).all():
+        raise ValueError("omega holds NaN or infinity, expected finite frequencies")
+    return omega
+
+
 def _prepared(model: Model, *others: Any) -> tuple[Any, Model]:
     require_one_model(model)
-    return namespace(model, others), model if is_traced(model) else on_host(model)
+    return namespace(model, others), model if is_traced(model) else as_concrete(model)
 
 
 def _over_frequencies(model: Model, omega: Any, result: Callable[[Array, Array], Array]) -> Array:
     """result(angle, H inv(z I - F)) at each z = exp(i angle), a bounded number of frequencies at a time."""
-    xp, omega = namespace(model, omega), as_float("omega", omega)
-    if not is_traced(omega) and not np.isfinite(omega).all():
-        raise ValueError("omega holds NaN or infinity, expected finite frequencies")
+    xp, omega = namespace(model, omega), as_frequencies(omega)
     angles = omega.reshape(-1, 1, 1) * (model.dt or 1.0)
     chunk = max(1, _ENTRIES_AT_ONCE // model.F.size if xp is np else len(angles))
     parts = []

@@ -1,35 +1,8 @@
 """Natural sizes of a model's channels and states. Dividing by them frees a tolerance of the user's units."""
 
-from typing import Any
-
-import jax
 import numpy as np
 
-from canonjax.arrays import as_float, is_traced
-from canonjax.model import Model, require_one_model
-
-
-def on_host(model: Model, name: str = "model") -> Model:
-    """One model with finite NumPy arrays, for work that branches on their values."""
-    require_one_model(model, name)
-    if is_traced(model):
-        raise ValueError(f"{name} is traced, expected concrete values: call this outside jit, vmap and grad")
-    model = jax.tree.map(np.asarray, model)
-    for label, array in model.arrays().items():
-        if array is not None and not np.isfinite(array).all():
-            raise ValueError(f"{name}.{label} holds NaN or infinity, expected finite numbers")
-    return model
-
-
-def changed(model: Model, **arrays: Any) -> Model:
-    """A copy with computed arrays, whose rounding is not the user's to answer for, so it is not checked."""
-    return Model.unchecked(model.dt, model.delay, **(model.arrays() | arrays))
-
-
-def as_tolerance(tol: Any) -> float:
-    if np.ndim(tol) or not 0 < as_float("tol", tol) < 1:
-        raise ValueError(f"tol must be a number between 0 and 1, found {tol!r}")
-    return float(tol)
+from canonjax.model import Model
 
 
 def nonzero(sizes: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from canonjax.arrays import Array, as_float, is_traced, namespace
 from canonjax.model import Model, require_one_model
-from canonjax.systems.scales import changed
+from canonjax.systems.concrete import changed
 
 
 def transform(model: Model, T: Any) -> Model:

@@ -4,14 +4,13 @@ import numpy as np
 
 from canonjax.arrays import as_choice
 from canonjax.model import Model
+from canonjax.systems.concrete import as_concrete, as_tolerance
 from canonjax.systems.response import poles
 from canonjax.systems.scales import (
-    as_tolerance,
     covariance_root,
     deviations,
     input_scale,
     nonzero,
-    on_host,
     state_reach,
     state_weights,
     unit_rows,
@@ -22,7 +21,7 @@ RANK_TOLERANCE = 1e-10
 
 def observability_matrix(model: Model) -> np.ndarray:
     """H, H F, ..., H F^(n-1), one below the other."""
-    model = on_host(model)
+    model = as_concrete(model)
     return row_powers(model.F, model.H, model.order).reshape(-1, model.order)
 
 
@@ -32,7 +31,7 @@ def controllability_matrix(model: Model, by: str = "auto") -> np.ndarray:
     G is B for by="inputs", a square root of Q for "noise", and the two joined for "both". "auto" takes the inputs
     if the model has any, and else the noise.
     """
-    model = on_host(model)
+    model = as_concrete(model)
     return row_powers(model.F.T, np.hstack(_drives(model, by)).T, model.order).reshape(-1, model.order).T
 
 
@@ -51,13 +50,13 @@ def controllability_gramian(model: Model, by: str = "auto") -> np.ndarray:
 
 def is_observable(model: Model, *, tol: float = RANK_TOLERANCE) -> bool:
     """Whether the outputs show every direction of the state."""
-    model = on_host(model)
+    model = as_concrete(model)
     return sum(observability_indices(model, tol=tol)) == model.order
 
 
 def is_controllable(model: Model, by: str = "auto", *, tol: float = RANK_TOLERANCE) -> bool:
     """Whether every direction of the state can be moved. See `controllability_matrix` for `by`."""
-    model = on_host(model)
+    model = as_concrete(model)
     B, noise = _drives(model, by)
     sources, reach = scaled_sources(model, B, [noise @ noise.T])
     return len(chain_basis(model.F.T, sources.T, reach, as_tolerance(tol))[0]) == model.order
@@ -65,7 +64,7 @@ def is_controllable(model: Model, by: str = "auto", *, tol: float = RANK_TOLERAN
 
 def observability_indices(model: Model, *, by_output: bool = False, tol: float = RANK_TOLERANCE) -> tuple[int, ...]:
     """How many rows h_i F^k each output adds, taken power by power (set A) or output by output (set B)."""
-    model = on_host(model)
+    model = as_concrete(model)
     return chain_basis(model.F, model.H, state_weights(model), as_tolerance(tol), by_output)[1]
 
 
@@ -116,7 +115,7 @@ def _drives(model: Model, by: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _stable(model: Model) -> Model:
-    model = on_host(model)
+    model = as_concrete(model)
     radius = abs(poles(model)[0])
     if radius >= 1 - 1e-12:
         raise ValueError(f"model has a pole of modulus {radius:.6g}; a gramian needs them all inside the unit circle")

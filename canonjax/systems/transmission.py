@@ -3,11 +3,12 @@
 import numpy as np
 
 from canonjax.model import Model
+from canonjax.systems.concrete import as_concrete, as_tolerance
 from canonjax.systems.reduction import essential_part
-from canonjax.systems.scales import as_tolerance, input_scale, on_host, output_scale
+from canonjax.systems.scales import input_scale, output_scale
 from canonjax.systems.structure import RANK_TOLERANCE
 
-System = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+Matrices = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
 def zeros(model: Model, *, tol: float = RANK_TOLERANCE) -> np.ndarray:
@@ -15,7 +16,7 @@ def zeros(model: Model, *, tol: float = RANK_TOLERANCE) -> np.ndarray:
 
     Delays and cancelled modes are left out. A model may have any number of inputs and outputs.
     """
-    model, tol = on_host(model), as_tolerance(tol)
+    model, tol = as_concrete(model), as_tolerance(tol)
     T, inverse = essential_part(model, model.B, [], tol)
     outputs, inputs = output_scale(model)[:, None], input_scale(model, model.B, model.D)
     system = T @ model.F @ inverse, T @ model.B / inputs, model.H @ inverse / outputs, model.D / outputs / inputs
@@ -26,7 +27,7 @@ def zeros(model: Model, *, tol: float = RANK_TOLERANCE) -> np.ndarray:
     return values[np.lexsort((-values.imag, -np.abs(values)))]
 
 
-def _with_independent_rows(system: System, tol: float) -> System:
+def _with_independent_rows(system: Matrices, tol: float) -> Matrices:
     """A system with the same finite zeros, whose D has full row rank."""
     F, B, H, D = system
     while True:

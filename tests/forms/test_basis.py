@@ -9,7 +9,8 @@ from structured import in_wild_units, model_in, moved, random_basis, scrambled
 
 import canonjax as cj
 from canonjax.forms import Form, ljung, type1, type2, type3
-from canonjax.forms.basis import basis_for, transform
+from canonjax.forms.basis import basis_for
+from canonjax.systems import transform
 
 seeds = st.integers(0, 2**32 - 1)
 indices = st.lists(st.integers(0, 3), min_size=1, max_size=3).filter(any)

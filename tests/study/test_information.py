@@ -12,6 +12,7 @@ from canonjax.estimate.problem import Problem
 from canonjax.estimate.uncertainty import RANK_TOLERANCE, scaled_spectrum
 from canonjax.forms.layout import layout_of
 from canonjax.study.truth import true_values
+from canonjax.systems.concrete import as_concrete
 
 FREE = cj.forms.free(2, noise="correlated")
 
@@ -23,9 +24,7 @@ def posed(start, lengths, gaps=0.0, **changes):
     model = random_model(rng, 2, 2, 1, 0.5, True, delay=2, u_offset=np.concatenate(us).mean(0), **changes)
     ys = [np.where(rng.random((len(u), 2)) < gaps, np.nan, draw(model, len(u), rng, u)) for u in us]
     layout, problem = layout_of(FREE, 2, 1, True, start), Problem(ys, us, True, (2,))
-    values = layout.uncentred(
-        true_values(layout, cj.systems.scales.on_host(model), np.zeros(0)), -problem.scaling.y_mean
-    )
+    values = layout.uncentred(true_values(layout, as_concrete(model), np.zeros(0)), -problem.scaling.y_mean)
     return model, layout, problem, linearise(layout, values, problem.variances), list(zip(ys, us, strict=True))
 
 

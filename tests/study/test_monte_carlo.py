@@ -1,6 +1,5 @@
 """Studies, bootstraps and fits' error bars, all on one small form so that it compiles once."""
 
-import argparse
 import dataclasses
 
 import jax
@@ -11,8 +10,10 @@ from matplotlib.figure import Figure
 
 import canonjax as cj
 from canonjax.cli import study as command
+from canonjax.cli.arguments import parse
 from canonjax.estimate.uncertainty import ErrorBars
 from canonjax.study import monte_carlo, plan
+from canonjax.systems.concrete import as_concrete
 
 MODEL, FORM, KEY, STEPS = cj.Model(0.7, 1.0, 1.0, 1.0), cj.forms.ljung([1]), jax.random.key(0), 2000
 AS_SIMULATED = {"start": "steady", "offset": False}
@@ -128,7 +129,7 @@ def test_the_start_and_offsets_follow_the_simulation():
     assert chosen(P0=1 / 0.51, y_offset=3.0) == ("stationary", True)
     assert chosen(P0=0.0) == chosen(x0=1.0) == ("diffuse", False)
     u, model = np.linspace(0, 4, 50)[:, None], MODEL.replace(B=1.0, D=0.5, u_offset=1.0)
-    moved = plan._about_mean_input(cj.systems.scales.on_host(model), u)
+    moved = plan._about_mean_input(as_concrete(model), u)
     np.testing.assert_allclose([moved.y_offset, moved.x0], [[1 / 0.3 + 0.5], [-1 / 0.3]])
 
 
@@ -162,15 +163,13 @@ def test_figures_show_the_study(study):
 
 def test_the_command_studies_a_saved_model(tmp_path, capsys):
     cj.save(MODEL, tmp_path / "model.json")
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    words = ["--model", str(tmp_path / "model.json"), "--runs", "12", "--steps", str(STEPS), "--out"]
-    command.run(parser.parse_args([*words, str(tmp_path / "out")]))
+    words = ["study", "--model", str(tmp_path / "model.json"), "--runs", "12", "--steps", str(STEPS), "--out"]
+    command.run(parse([*words, str(tmp_path / "out")]))
     assert str(small_study()) in capsys.readouterr().out
     np.testing.assert_allclose(pd.read_csv(tmp_path / "out/table.csv")["mean"], small_study().table()["mean"])
     assert sorted(path.stem for path in tmp_path.glob("out/*.png")) == ["consistency", "convergence", "histograms"]
     with pytest.raises(NotADirectoryError):
-        command.run(parser.parse_args([*words, str(tmp_path / "model.json/out")]))
+        command.run(parse([*words, str(tmp_path / "model.json/out")]))
 
 
 def test_a_batch_has_each_runs_error_bars(fits):

@@ -13,15 +13,16 @@ from canonjax.estimate.identification.selection import Selection
 from canonjax.estimate.identification.shrinkage import FEW_VALUES, prior_around
 from canonjax.estimate.result import Fit
 from canonjax.estimate.status import Status
-from canonjax.forms.basis import ranked_indices, to_form
+from canonjax.forms.basis import to_form
 from canonjax.forms.canonical import free, ljung
 from canonjax.forms.form import Form
+from canonjax.forms.indices import ranked_indices
 from canonjax.forms.layout import layout_of
 from canonjax.kalman.inference import loglik
-from canonjax.kalman.system import System
 from canonjax.model import Model
 from canonjax.parallel import parallel_map
 from canonjax.records import Records
+from canonjax.systems.concrete import as_concrete
 
 # A free basis is safe, and compiled once for all indices. But it has order² more parameters.
 _HIGHEST_FREE_ORDER = 10
@@ -150,8 +151,6 @@ def _state_spread(model: Model, u_scale: np.ndarray) -> np.ndarray:
 def _in_form(result: Fit, form: Form) -> Fit:
     """The same fit, in another basis."""
     model = to_form(result.model, form)
-    host: Model = jax.tree.map(np.asarray, model)
     layout = layout_of(form, model.n_outputs, model.n_inputs, result.layout.offset, result.start)
-    system = System.of(host)
-    params = layout.values_of(system._replace(theta=np.c_[system.theta, np.r_[np.zeros(model.order), host.y_offset]]))
+    params = layout.values_of_model(as_concrete(model))
     return dataclasses.replace(result, model=model, params=params).with_source(layout=layout)

@@ -8,8 +8,8 @@ from canonjax.arrays import as_choice, as_count, is_traced
 from canonjax.estimate.identification.finalists import Finalists
 from canonjax.estimate.identification.screen import Screen, Structure
 from canonjax.estimate.identification.selection import CRITERIA, Selection, Wanted
-from canonjax.estimate.prepare import unfit_reason
 from canonjax.estimate.result import Fit
+from canonjax.estimate.screening import unfit_reason
 from canonjax.forms.canonical import as_order
 from canonjax.forms.form import NOISES
 from canonjax.model import as_delay
@@ -63,7 +63,7 @@ def _wanted(
     max_delay = min(DEFAULT_MAX_DELAY, most_delay) if max_delay is None else as_count("max_delay", max_delay, least=0)
     if max_delay > most_delay:
         raise ValueError(f"max_delay is {max_delay}, expected at most {most_delay} for {m + r} channels: pass delay")
-    max_order = order or DEFAULT_MAX_ORDER if max_order is None else as_order(as_count("max_order", max_order))
+    max_order = (order or DEFAULT_MAX_ORDER) if max_order is None else as_order(as_count("max_order", max_order))
     if order and order > max_order:
         raise ValueError(f"order is {order}, expected at most max_order={max_order}")
     if noise == "diagonal" and shrink:

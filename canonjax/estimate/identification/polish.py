@@ -163,9 +163,8 @@ class LinearFit:
         early = self.responses[..., :n].reshape(n, -1)
         root = triangular_root(early)
         weighted = np.linalg.solve(root.T, np.linalg.solve(root, powers[n].T))
-        return -pieces * np.log(np.abs(root.diagonal())).sum(), pieces * (
-            powers[n - 1 :: -1] @ weighted @ powers[:n]
-        ).sum(0).T
+        slope = (powers[n - 1 :: -1] @ weighted @ powers[:n]).sum(0).T
+        return -pieces * np.log(np.abs(root.diagonal())).sum(), pieces * slope
 
     def _without_first_states(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The table's rows less what free first states explain, and those states as (pieces, rows, n)."""

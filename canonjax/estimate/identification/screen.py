@@ -84,21 +84,10 @@ class Screen:
         resized = [_resized(one, structure.order) for one in (known, near) if one]
         starts = itertools.chain(resized, self._subspace_starts(structure, pieces))
         if to_beat is None:
-            first = _best(
-                [polish(*one, data, structure.feedthrough, 0) for one in itertools.islice(starts, _QUICK_STARTS)]
-            )
-            results = [polish(first.A, first.H, first.Sigma_e, data, structure.feedthrough, _QUICK_STEPS)]
+            found = _quickly_polished(starts, data, structure.feedthrough)
         else:
-            results = []
-            for start in starts:
-                bar = max([to_beat, *(one.objective for one in results)])
-                results.append(polish(*start, data, structure.feedthrough, to_beat=bar))
-                if (
-                    sum(one.objective > _best(results).objective - _AGREEMENT for one in results[bool(known) :])
-                    >= _ENOUGH_AGREEING
-                ):
-                    break
-        self.found[structure] = _best([*results, known] if known else results)
+            found = _polished_until_agreed(starts, data, structure.feedthrough, to_beat, repeats=int(known is not None))
+        self.found[structure] = _best([found, known] if known else [found])
         return self.found[structure]
 
     def refined(self, structure: Structure, first: int, thorough: bool) -> Predictor:
@@ -176,6 +165,24 @@ class Screen:
 
 def _best(results: list[Predictor]) -> Predictor:
     return max(results, key=lambda one: one.objective)
+
+
+def _quickly_polished(starts: Iterator[Start], data: Stretches, feedthrough: bool) -> Predictor:
+    first = _best([polish(*start, data, feedthrough, 0) for start in itertools.islice(starts, _QUICK_STARTS)])
+    return polish(first.A, first.H, first.Sigma_e, data, feedthrough, _QUICK_STEPS)
+
+
+def _polished_until_agreed(
+    starts: Iterator[Start], data: Stretches, feedthrough: bool, to_beat: float, repeats: int
+) -> Predictor:
+    """The first `repeats` starts are earlier results, so their agreement says nothing."""
+    results: list[Predictor] = []
+    for start in starts:
+        bar = max([to_beat, *(one.objective for one in results)])
+        results.append(polish(*start, data, feedthrough, to_beat=bar))
+        if sum(one.objective > _best(results).objective - _AGREEMENT for one in results[repeats:]) >= _ENOUGH_AGREEING:
+            break
+    return _best(results)
 
 
 def _highest_distinct(results: list[Predictor]) -> list[Predictor]:

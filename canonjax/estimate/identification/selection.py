@@ -81,15 +81,15 @@ class Selection:
             and bool(self.screen.horizons(order))
         )
 
-    def search(self) -> Structure:
-        if not self.allows(structure := self.seed):
+    def search(self) -> None:
+        if not self.allows(self.seed):
             raise ValueError(
-                f"y has too few samples for order {structure.order} and {self.screen.m + self.screen.r} channels: "
+                f"y has too few samples for order {self.seed.order} and {self.screen.m + self.screen.r} channels: "
                 f"{sum(self.screen.lengths)}, in records of about {int(np.median(self.screen.lengths))}. "
                 "Lower the order, use fewer channels, or call fit with a form of your own"
             )
         self.scan_orders()
-        return self._descend()
+        self._descend()
 
     def scan_orders(self) -> Structure:
         structure, previous = self.seed, None
@@ -99,7 +99,7 @@ class Selection:
             self._each_candidate()
         return self.best
 
-    def _descend(self) -> Structure:
+    def _descend(self) -> None:
         tried: set[Structure] = set()
         while untried := [
             one for one in (self.best, *self._neighbours(self.best)) if one not in tried and self.allows(one)
@@ -109,7 +109,6 @@ class Selection:
             self.screen.estimate(structure, near, to_beat=(self.penalty(structure) - self.score(best)) / 2)
             tried.add(structure)
             self._each_candidate()
-        return self.best
 
     @property
     def restricts_noise(self) -> bool:
