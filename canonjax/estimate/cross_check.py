@@ -9,6 +9,7 @@ import numpy as np
 
 from canonjax.arrays import Array, namespace
 from canonjax.estimate.fit import fit
+from canonjax.estimate.intervals import delta_method
 from canonjax.estimate.result import Fit
 from canonjax.forms.form import Form
 from canonjax.model import Model
@@ -126,7 +127,7 @@ def _entry_gaps(best: Fit, other: Fit) -> dict[str, Gap | None]:
 def _response_gaps(best: Fit, other: Fit) -> dict[str, Gap | None]:
     from scipy.optimize import linear_sum_assignment
 
-    ours, theirs, n = best.delta(_responses), _responses(other.model), best.model.order
+    ours, theirs, n = delta_method(best, _responses), _responses(other.model), best.model.order
     theirs[:n] = theirs[linear_sum_assignment(np.abs(ours.value[:n, None] - theirs[:n]))[1]]
     edges = [n, n + len(_ANGLES) * best.model.D.size]
     parts = zip(np.split(ours.value - theirs, edges), np.split(ours.stderr, edges), strict=True)

@@ -84,7 +84,7 @@ class Uncertain:
     @property
     def cov(self) -> np.ndarray:
         """Of `params`. The rows and columns of those that are not determined are NaN."""
-        axes, known = self._axes, self.determined
+        axes, known = _axes(self.error_bars), self.determined
         root = axes * (np.arange(axes.shape[-1]) < np.asarray(self.error_bars.rank)[..., None, None])
         return np.where(known[..., None] & known[..., None, :], root @ root.mT, np.nan)
 
@@ -107,11 +107,11 @@ class Uncertain:
 
     def poles(self) -> ComplexEstimate:
         """The eigenvalues of F, the largest first, with error bars."""
-        return self.delta(poles)
+        return delta_method(self, poles)
 
     def frequency_response(self, omega: Any) -> ComplexEstimate:
         """As `cj.systems.frequency_response`, with error bars."""
-        return self.delta(frequency_response, as_frequencies(omega))
+        return delta_method(self, frequency_response, as_frequencies(omega))
 
     def delta(self, function: Callable[..., Array], *arguments: Any) -> Any:
         """The delta method for `function(model, *arguments)`, which is written with jax.numpy and gives one array.
@@ -120,19 +120,25 @@ class Uncertain:
         """
         if not callable(function):
             raise ValueError(f"function must map a Model to an array, found {function!r}")
-        axes, rank, params = self._axes, np.asarray(self.error_bars.rank), np.asarray(self.params)
-        models, results = jax.tree.map(np.asarray, self.model), []
-        for run in np.ndindex(rank.shape):
-            model = jax.tree.map(lambda leaf, run=run: leaf[run], models)
-            value, slopes = map(np.asarray, _value_and_slopes(self.layout, function, params[run], model, arguments))
-            results.append(_estimate(value, slopes @ axes[run], rank[run]))
-        return jax.tree.map(lambda *leaves: np.reshape(leaves, rank.shape + np.shape(leaves[0]))[()], *results)
+        # Traced afresh on each call: a cached trace would miss changes to the data that the function refers to.
+        return delta_method(self, lambda model: function(model, *arguments))
 
-    @property
-    def _axes(self) -> np.ndarray:
-        if self.error_bars.axes is None:
-            raise ValueError("this study was too large to keep each run's covariance: use .stderr, or fewer runs")
-        return np.asarray(self.error_bars.axes)
+
+def delta_method(result: Uncertain, function: Callable[..., Array], *arguments: Array) -> Any:
+    """`result.delta`, compiled once for each function, which must depend on the model and its arrays alone."""
+    axes, rank, params = _axes(result.error_bars), np.asarray(result.error_bars.rank), np.asarray(result.params)
+    models, estimates = jax.tree.map(np.asarray, result.model), []
+    for run in np.ndindex(rank.shape):
+        model = jax.tree.map(lambda leaf, run=run: leaf[run], models)
+        value, slopes = map(np.asarray, _value_and_slopes(result.layout, function, params[run], model, arguments))
+        estimates.append(_estimate(value, slopes @ axes[run], rank[run]))
+    return jax.tree.map(lambda *leaves: np.reshape(leaves, rank.shape + np.shape(leaves[0]))[()], *estimates)
+
+
+def _axes(bars: ErrorBars) -> np.ndarray:
+    if bars.axes is None:
+        raise ValueError("this study was too large to keep each run's covariance: use .stderr, or fewer runs")
+    return np.asarray(bars.axes)
 
 
 @compiled(static_argnums=(0, 1))

@@ -194,7 +194,8 @@ class Fit(Uncertain):
         return True
 
     def __getitem__(self, which: Any) -> Self:
-        len(self)
+        if not self.is_batch:
+            raise TypeError("a single fit has no runs to pick from")
         picked = jax.tree.map(lambda leaf: np.asarray(leaf)[which], self)
         picked = dataclasses.replace(picked, model=jax.device_put(picked.model))
         if "error_bars" in vars(self):

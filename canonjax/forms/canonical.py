@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from canonjax.arrays import as_count
+from canonjax.arrays import as_count, as_float
 from canonjax.forms.form import Form, Pattern
 
 Prior = Mapping[str, tuple[float, float]] | None
@@ -92,7 +92,8 @@ def as_prior(prior: Prior) -> tuple[tuple[str, float, float], ...]:
     if prior is not None and not isinstance(prior, Mapping):
         raise ValueError(f"prior must map parameter names to (mean, standard deviation), found {prior!r}")
     for name, belief in (prior or {}).items():
-        if np.shape(belief) != (2,) or not np.isfinite(belief).all() or belief[1] <= 0:
+        numbers = as_float(f"the prior on {name}", belief)
+        if numbers.shape != (2,) or not np.isfinite(numbers).all() or numbers[1] <= 0:
             raise ValueError(f"the prior on {name} must be (mean, standard deviation > 0), found {belief!r}")
     return tuple((name, float(mean), float(spread)) for name, (mean, spread) in (prior or {}).items())
 

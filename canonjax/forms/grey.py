@@ -1,21 +1,22 @@
 """Grey boxes: forms that hold what is known of a system."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canonjax.arrays import as_choice, as_float
+from canonjax.arrays import as_choice, as_float, is_traced
 from canonjax.forms.canonical import Prior, as_order, as_prior
 from canonjax.forms.form import Entry, Form, Pattern
 from canonjax.forms.slots import covariance_entries
 from canonjax.linalg import sandwich, symmetric
 from canonjax.model import Model, require_one_model
 
-_SQUARINGS = 16
+# Together they are exact to rounding for time constants down to a billionth of the sampling time.
+_SQUARINGS, _TERMS = 36, 6
 
 
 def custom(
@@ -70,9 +71,10 @@ def physical(
     for name in ("x0", "P0", "P0_diffuse", "u_offset", "y_offset", "delay"):
         if np.any(getattr(model, name)):
             raise ValueError(f"the function sets {name}, which belongs to the fit: use its start=, offset= and delay=")
+    at_guesses = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(model))
     return Form(
-        "physical", model.order, prior=as_prior(prior), function=function, initial=tuple(guesses.items()),
-        positive=positive, dt=model.dt,
+        "physical", model.order, prior=as_prior(prior), function=_Pinned(function, at_guesses),
+        initial=tuple(guesses.items()), positive=positive, dt=model.dt,
     )  # fmt: skip
 
 
@@ -81,7 +83,7 @@ def continuous(
     prior: Prior = None,
 ) -> Form:  # fmt: skip
     """As `physical`, for a function that gives a continuous-time model, sampled every `dt` (see `discretize`)."""
-    return physical(_sampled(function, dt), initial, positive=positive, prior=prior)
+    return physical(_Sampled(function, dt), initial, positive=positive, prior=prior)
 
 
 def discretize(model: Model, dt: float) -> Model:
@@ -90,7 +92,9 @@ def discretize(model: Model, dt: float) -> Model:
     H, D and R describe the samples, and are kept.
     """
     require_one_model(model)
-    if not isinstance(model.S, jax.core.Tracer) and np.any(model.S):
+    if np.ndim(dt) or not 0 < as_float("dt", dt) < np.inf:
+        raise ValueError(f"dt must be a positive number, found {dt!r}")
+    if not is_traced(model.S) and np.any(model.S):
         raise ValueError("model has a nonzero S, expected none: the noise of a sample is independent of the process's")
     F, B, Q = _integrate(model.F, model.B, model.Q, dt)
     return model.replace(F=F, Q=Q, dt=dt, **({"B": B} if model.n_inputs else {}))
@@ -101,7 +105,7 @@ def _integrate(A: Any, B: Any, density: Any, dt: Any) -> tuple[Any, Any, Any]:
     """Taylor series over a tiny step, then doubling. Van Loan's block exponential overflows on stiff systems."""
     step = dt / 2.0**_SQUARINGS
     growth, held, Q = jnp.zeros_like(A), jnp.zeros_like(B), jnp.zeros_like(density)
-    for order in range(10, 0, -1):
+    for order in range(_TERMS, 0, -1):
         growth = (A + A @ growth) * step / order
         held = (B + A @ held) * step / order
         Q = (density + A @ Q + Q @ A.T) * step / order
@@ -114,10 +118,24 @@ def _integrate(A: Any, B: Any, density: Any, dt: Any) -> tuple[Any, Any, Any]:
     return jnp.eye(len(A)) + growth, held, symmetric(Q)
 
 
-@functools.lru_cache(maxsize=64)
-def _sampled(function: Callable[[dict], Model], dt: float) -> Callable[[dict], Model]:
-    """Cached, so that equal forms share their compiled code."""
-    return lambda parameters: discretize(function(parameters), dt)
+@dataclass(frozen=True)
+class _Pinned:
+    """Equal forms share compiled code. A function whose constants have changed since must not pass for equal."""
+
+    function: Callable[[dict], Model]
+    at_guesses: bytes
+
+    def __call__(self, parameters: dict) -> Model:
+        return self.function(parameters)
+
+
+@dataclass(frozen=True)
+class _Sampled:
+    function: Callable[[dict], Model]
+    dt: float
+
+    def __call__(self, parameters: dict) -> Model:
+        return discretize(self.function(parameters), self.dt)
 
 
 def _as_pattern(name: str, value: Any) -> Pattern | str:

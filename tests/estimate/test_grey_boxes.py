@@ -95,14 +95,17 @@ def test_a_continuous_model_with_a_prior_ends_at_the_posterior_mode():
     np.testing.assert_allclose(fit.params, np.exp(mode.x), rtol=1e-3)
 
 
-@pytest.mark.parametrize("speed", [1e-3, 1, 1e4])
+@pytest.mark.parametrize("speed", [1e-3, 1, 1e4, 3e5, 1e9])
 def test_sampling_matches_the_matrix_exponential(speed):
     A, B, density = np.array([[-speed, 1], [0, -0.5]]), np.array([[0.0], [2]]), np.diag([1.0, 3])
     sampled = cj.forms.discretize(cj.Model(A, [[1, 0]], density, 1, B=B), 0.7)
-    F, stationary = scipy.linalg.expm(0.7 * A), scipy.linalg.solve_continuous_lyapunov(A, -density)
+    fast, slow = np.exp(0.7 * A.diagonal())
+    F = np.array([[fast, (slow - fast) / (speed - 0.5)], [0, slow]])
+    stationary = scipy.linalg.solve_continuous_lyapunov(A, -density)
     np.testing.assert_allclose(sampled.F, F, atol=1e-12)
     np.testing.assert_allclose(sampled.B, np.linalg.solve(A, (F - np.eye(2)) @ B), atol=1e-11)
     np.testing.assert_allclose(sampled.Q, stationary - F @ stationary @ F.T, atol=1e-10)
+    np.testing.assert_allclose(sampled.Q[0, 0], (stationary - F @ stationary @ F.T)[0, 0], rtol=1e-9)
 
 
 def test_many_short_experiments_share_an_estimated_first_state():
@@ -132,6 +135,8 @@ def test_many_short_experiments_share_an_estimated_first_state():
         (lambda: cj.forms.custom(F=1, Q=1, noise="innovations"), "cannot be given"),
         (lambda: cj.forms.custom(F=np.inf), "finite"),
         (lambda: cj.forms.physical(spring, {"stiffness": 1, "damping": 1, "q": 1, "r": -1}, positive="r"), "positive"),
+        (lambda: cj.forms.discretize(cj.Model(-1, 1, 1, 1), -0.1), "dt must be"),
+        (lambda: cj.forms.free(1, prior={"F[0,0]": ("low", 1)}), "the prior on F"),
         (lambda: cj.forms.free(2, noise="white"), "noise must be one of"),
         (lambda: cj.fit(np.arange(50) % 7, cj.forms.free(1, prior={"G": (0, 1)})), "prior"),
         (lambda: cj.fit(np.arange(50) % 7, cj.forms.free(1, prior={"F[0,0]": (0, 1)}), method="em-plain"), "M-step"),

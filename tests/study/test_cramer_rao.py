@@ -103,6 +103,18 @@ def test_a_free_basis_hides_the_entries_but_not_the_poles_or_the_response():
     np.testing.assert_allclose(trace_and_entry, [expected(lambda s: np.trace(s.F))[0], np.nan], rtol=1e-5)
 
 
+def test_the_delta_method_takes_plain_arguments_and_sees_changed_constants():
+    def scaled_pulse(model, steps):
+        return factor * cj.systems.impulse_response(model, steps)
+
+    model, u = plant()
+    bound = cj.cramer_rao(model, FREE, 400, u=u, offset=True)
+    for factor in (1.0, 3.0):
+        pulse = bound.delta(scaled_pulse, 2)
+        np.testing.assert_allclose(pulse.value, factor * np.array([model.D, np.dot(model.H, model.B)]))
+        np.testing.assert_allclose(pulse.stderr[0], factor * bound.stderr.D)
+
+
 @settings(max_examples=12)
 @given(st.integers(0, 100), st.lists(st.integers(-6, 6), min_size=5, max_size=5))
 def test_units_change_neither_the_rank_nor_the_bounds(seed, powers):
@@ -144,6 +156,17 @@ def test_a_physical_form_with_a_prior_against_the_closed_form():
         cj.cramer_rao(cj.Model(0.5, 2.0, 1.0, 0.0), form, 1000)
     with pytest.raises(ValueError, match="model gives the parameters"):
         cj.cramer_rao({"tau": 1.0}, form, 1000)
+
+
+def test_a_form_made_again_sees_the_new_value_of_a_constant():
+    def autoregression(p):
+        return cj.Model(p["a"], gain, p["q"], 0.0)
+
+    truth, forms = {"a": 0.5, "q": 2.0}, []
+    for gain in (1.0, 5.0, 5.0):
+        forms.append(cj.forms.physical(autoregression, truth))
+        assert cj.cramer_rao(truth, forms[-1], 10).entries.Sigma_e.item() == pytest.approx(2 * gain**2)
+    assert forms[0] != forms[1] == forms[2]
 
 
 def test_bad_input_is_refused():
