@@ -1,6 +1,5 @@
 """Two processes on the loopback address, and one with several devices. This file is also their program."""
 
-import functools
 import os
 import socket
 import subprocess
@@ -14,7 +13,6 @@ import canonjax as cj
 from canonjax.distributed import shared_map
 
 
-@functools.cache
 def results(**options):
     model, form = cj.Model(0.7, 1.0, 1.0, 1.0), cj.forms.ljung([1])
     options |= {"method": "em-plain", "max_iter": 5, "init": model}  # the quickest to compile
@@ -39,11 +37,19 @@ def member(folder, number, address):
         shared_map(abs, range(number))
     np.save(
         f"{folder}/{number}.npy",
-        [results.__wrapped__(chunk=25, checkpoint=f"{folder}/kept") for _ in ("fresh", "resumed")],
+        [results(chunk=25, checkpoint=f"{folder}/kept") for _ in ("fresh", "resumed")],
     )
 
 
+def several_devices(folder):
+    first, _ = jax.devices("cpu")
+    with jax.default_device(first):
+        alone = results()
+    np.savez(f"{folder}/devices.npz", one=alone, two=results())
+
+
 def run_together(*commands, **variables):
+    variables["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"  # these programs spend their time compiling
     children = [
         subprocess.Popen([sys.executable, __file__, *map(str, words)], env=os.environ | variables) for words in commands
     ]
@@ -54,23 +60,30 @@ def run_together(*commands, **variables):
             child.kill()
 
 
-def test_two_processes_give_one_process_results(tmp_path):
+@pytest.fixture(scope="module")
+def one_process(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("devices")
+    run_together((folder,), JAX_NUM_CPU_DEVICES="2")
+    with np.load(folder / "devices.npz") as stored:
+        return dict(stored)
+
+
+def test_two_processes_give_one_process_results(tmp_path, one_process):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     run_together((tmp_path, 0, address), (tmp_path, 1, address))
     for number in (0, 1):
-        np.testing.assert_array_equal(np.load(tmp_path / f"{number}.npy"), [results()] * 2)
+        np.testing.assert_array_equal(np.load(tmp_path / f"{number}.npy"), [one_process["one"]] * 2)
 
 
-def test_several_devices_give_one_device_results(tmp_path):
-    run_together((tmp_path,), JAX_NUM_CPU_DEVICES="2")
-    np.testing.assert_array_equal(np.load(tmp_path / "devices.npy"), results())
+def test_several_devices_give_one_device_results(one_process):
+    assert np.isfinite(one_process["one"]).all()
+    np.testing.assert_array_equal(one_process["two"], one_process["one"])
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 2:
         member(sys.argv[1], int(sys.argv[2]), sys.argv[3])
     else:
-        assert len(jax.devices("cpu")) == 2
-        np.save(f"{sys.argv[1]}/devices.npy", results())
+        several_devices(sys.argv[1])
