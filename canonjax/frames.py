@@ -65,7 +65,8 @@ def with_gaps(frame: Any, grid: Grid) -> Any:
 
 def hold(frame: Any) -> Any:
     """The frame on its regular index, each gap filled with the last value before it (at the start, the first)."""
-    return with_gaps(frame, regular_grid(frame.index)).ffill().bfill()
+    regular = frame if as_times(frame.index) is None else with_gaps(frame, regular_grid(frame.index))
+    return regular.ffill().bfill()
 
 
 def resample(frame: Any, step: Any, locate: Locate = row_from_zero) -> Any:
@@ -87,13 +88,17 @@ def resample(frame: Any, step: Any, locate: Locate = row_from_zero) -> Any:
         ) from None
     check_growth((times.max() - times.min()) / length, len(times), advice)
     if times.dtype.kind in "mM":
-        return frame.set_axis(times).sort_index().resample(rule).mean()
+        return _means(frame.set_axis(times).sort_index().resample(rule))
     ratio = times.to_numpy() / length
     if np.abs(ratio).max() > 2**52:
         raise ValueError(f"the resampling step {step} is below the precision of times as large as {abs(times).max():g}")
     bins = np.floor(ratio + 1e-9 + 4 * np.spacing(np.abs(ratio))).astype(int)
-    means = frame.groupby(bins).mean().reindex(range(bins.min(), bins.max() + 1))
+    means = _means(frame.groupby(bins)).reindex(range(bins.min(), bins.max() + 1))
     return means.set_axis(pd.Index(means.index * length, name=times.name))
+
+
+def column_names(frame: pd.DataFrame) -> tuple[str, ...]:
+    return tuple(" ".join(map(str, label)) if isinstance(label, tuple) else str(label) for label in frame.columns)
 
 
 def check_inputs(u: np.ndarray, names: Any, index: pd.Index, rows: np.ndarray, locate: Locate = row_from_zero) -> None:
@@ -107,6 +112,13 @@ def check_inputs(u: np.ndarray, names: Any, index: pd.Index, rows: np.ndarray, l
         f"the input {names[column]!r} is missing (NaN) {place}: u cannot have gaps. Hold its last value with "
         "--hold-inputs, or in Python with ffill() or canonjax.frames.hold(u)"
     )
+
+
+def _means(groups: Any) -> Any:
+    try:
+        return groups.mean()
+    except TypeError:
+        raise ValueError("frame has a column of text, expected numbers to average: drop it") from None
 
 
 def _as_step(step: Any, dated: bool) -> tuple[Any, Any]:
@@ -145,7 +157,7 @@ def _from_frame(title: str, frame: Any) -> _Part:
     frame = frame.to_frame() if isinstance(frame, pd.Series) else frame
     if frame.empty and not (len(frame) and title.startswith("u")):
         raise ValueError(f"{title} is empty: it has shape {frame.shape}, expected (samples, channels)")
-    names = tuple(" ".join(map(str, label)) if isinstance(label, tuple) else str(label) for label in frame.columns)
+    names = column_names(frame)
     values = np.empty(frame.shape)
     for j, (name, (_, column)) in enumerate(zip(names, frame.items(), strict=True)):
         if names.index(name) != j:

@@ -171,3 +171,10 @@ def test_bad_resampling_steps_are_refused(step, message):
     for index in ([0.0, 1.0], pd.date_range("2024-01-01", periods=2)):
         with pytest.raises(ValueError, match=message):
             resample(series(index), step)
+
+
+def test_hold_keeps_plain_labels_and_resample_refuses_text():
+    assert hold(pd.Series([1.0, np.nan], ["a", "b"])).to_dict() == {"a": 1, "b": 1}
+    for index in ([0.0, 1.0], pd.date_range("2024-01-01", periods=2, freq="s")):
+        with pytest.raises(ValueError, match="column of text"):
+            resample(pd.DataFrame({"level": [1.0, 2.0], "remark": ["x", "y"]}, index), 2)

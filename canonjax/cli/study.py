@@ -74,7 +74,7 @@ def _require_writable(folder: Path) -> None:
 
 def _write(study: Study, folder: Path) -> list[str]:
     folder.mkdir(parents=True, exist_ok=True)
-    write_table(study.table().reset_index(), folder / "table.csv")
+    write_table(study.table(), folder / "table.csv")
     for kind in _FIGURES:
         with atomic_write(folder / f"{kind}.png") as file:
             file.write(as_png(study.plot(kind, figure=Figure(layout="constrained"))))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from canonjax.estimate.intervals import ComplexEstimate, Estimate
+from canonjax.estimate.intervals import ComplexEstimate, Estimate, delta_method
 from canonjax.estimate.result import Fit
 from canonjax.systems.response import frequency_response, poles, spectrum
 
@@ -31,7 +31,7 @@ def response_estimates(fit: Fit, omega: np.ndarray) -> tuple[ComplexEstimate, bo
 
 def _estimates(fit: Fit, function: Callable[..., Any], *arguments: Any) -> tuple[ComplexEstimate, bool]:
     try:
-        return fit.delta(function, *arguments), True
+        return delta_method(fit, function, *arguments), True
     except ValueError:  # the form is too large, or the fit was loaded without its error bars or its function
         value = np.asarray(function(fit.model, *arguments))
     parts = (

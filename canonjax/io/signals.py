@@ -10,7 +10,7 @@ import pandas as pd
 from canonjax import frames
 from canonjax.io.cells import is_missing, is_number
 from canonjax.io.clocks import bare_name, find_clock, plain_name, read_clock
-from canonjax.sampling import Locate, regular_grid
+from canonjax.sampling import Locate, as_times, regular_grid
 from canonjax.tabulate import listed
 
 
@@ -70,7 +70,9 @@ def _numbered(table: pd.DataFrame) -> tuple[pd.DataFrame, Origin]:
     if not table.columns.is_unique:
         raise ValueError(f"the table has two columns named {table.columns[table.columns.duplicated()][0]!r}")
     if table.index.name is not None or table.index.dtype.kind != "i":
-        table = table.assign(**{str(table.index.name or "time"): table.index})
+        if (times := as_times(table.index)) is not None:
+            name = table.index.name or ("time (index)" if "time" in table else "time")
+            table = table.assign(**{str(name): times})
     elif isinstance(origin, Origin) and table.index.isin(range(len(origin.rows))).all():
         return table.reset_index(drop=True).rename(columns=str), Origin(origin.rows[table.index], origin.notes)
     return table.reset_index(drop=True).rename(columns=str), Origin(np.arange(1, len(table) + 1), [])

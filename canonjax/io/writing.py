@@ -12,6 +12,7 @@ import pandas as pd
 from canonjax.arrays import as_choice
 from canonjax.io.atomic import atomic_write
 from canonjax.io.binary import EXCEL_ROWS
+from canonjax.tabulate import printable
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
 FORMULA_SIGNS = ("=", "+", "-", "@", "\t", "\r")
@@ -37,9 +38,10 @@ def write_delimited(frame: pd.DataFrame | pd.Series, file: IO[str], separator: s
 
 def _with_index(frame: pd.DataFrame | pd.Series) -> pd.DataFrame:
     table = pd.DataFrame(frame)
-    if table.index.name is not None or not table.index.equals(pd.RangeIndex(len(table))):
-        table = table.reset_index(names=table.index.name or "time", allow_duplicates=True)
-    return table
+    if table.index.name is None and table.index.equals(pd.RangeIndex(len(table))):
+        return table
+    names = None if table.index.nlevels > 1 else table.index.name or "time"
+    return table.reset_index(names=names, allow_duplicates=True)
 
 
 def _inert(cell: Any) -> Any:
@@ -58,11 +60,12 @@ def _write_workbook(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     sheet = book.create_sheet()
 
     def as_cell(value: Any) -> Any:
-        if pd.isna(value):
+        if pd.api.types.is_scalar(value) and pd.isna(value):
             return None
+        value = value.item() if isinstance(value, np.number | np.bool_) else value
         if isinstance(value, int | float | pd.Timestamp) and _excel_holds(value):
             return value
-        cell = WriteOnlyCell(sheet, "".join(char if char.isprintable() else " " for char in str(value)))
+        cell = WriteOnlyCell(sheet, printable(str(value)))
         cell.data_type = "s"
         return cell
 

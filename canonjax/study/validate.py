@@ -12,7 +12,7 @@ from canonjax.kalman.inference import kalman_filter, rts_smoother
 from canonjax.kalman.observed import checked_records
 from canonjax.kalman.simulate import simulate
 from canonjax.model import Model
-from canonjax.records import Labels, Records, driving_inputs, is_frame, is_list_of_records
+from canonjax.records import Records, driving_inputs, is_frame, is_list_of_records
 from canonjax.study.residuals import ResidualTest, input_test, ljung_box
 from canonjax.tabulate import Table, as_html, as_text
 
@@ -94,16 +94,24 @@ def _model_and_records(model: Model | Fit, y: Any, u: Any) -> tuple[Model, Recor
         raise ValueError("u is given without y, expected both or neither")
     if y is None:
         return model.model, model.records
-    labels: Labels = model.labels
-    return model.model, checked_records(model.model, _by_name(y, labels.outputs), _by_name(u, labels.inputs))
+    y, u = _by_name("y", y, model.labels.outputs), _by_name("u", u, model.labels.inputs)
+    return model.model, checked_records(model.model, y, u)
 
 
-def _by_name(data: Any, names: tuple[str, ...]) -> Any:
-    """Frames that hold the named channels, with their columns in that order."""
+def _by_name(role: str, data: Any, names: tuple[str, ...]) -> Any:
+    """Frames that hold the named channels, with their columns in that order. Other names go by position."""
     if is_list_of_records(data):
-        return [_by_name(record, names) for record in data]
-    found = [str(name) for name in data.columns] if is_frame(data) and data.ndim == 2 else []
-    return data.iloc[:, [found.index(name) for name in names]] if found and sorted(found) == sorted(names) else data
+        return [_by_name(role, record, names) for record in data]
+    if not is_frame(data) or data.ndim == 1:
+        return data
+    from canonjax.frames import column_names
+
+    found = column_names(data)
+    if sorted(found) == sorted(names):
+        return data.iloc[:, [found.index(name) for name in names]]
+    if any(name in names and names.index(name) != j for j, name in enumerate(found)):
+        raise ValueError(f"{role} has the columns {list(found[:30])}, expected the fit's {list(names[:30])}")
+    return data
 
 
 def _inputs(model: Model, u: Any) -> Any:

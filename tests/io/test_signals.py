@@ -98,3 +98,13 @@ def test_a_frame_keeps_its_own_time_index():
 def test_wrong_choices_are_explained(select, options, message):
     with pytest.raises(ValueError, match=message):
         select(LOG, **options)
+
+
+def test_an_index_never_replaces_a_column():
+    table = pd.DataFrame({"time": [0, 0.5, 1, 2], "level": [3.0, 1, 4, 1]}, list("abcd"))
+    assert select_signals(table)[0].index.tolist() == [0, 0.5, 1, 1.5, 2]
+    days = pd.date_range("2024-01-01", periods=4)
+    y = select_signals(table.set_axis(days), outputs="time")[0]
+    assert y["time"].tolist() == [0, 0.5, 1, 2] and y.index.tolist() == days.tolist()
+    with pytest.raises(ValueError, match="2 levels"):
+        select_signals(table.set_index("time", append=True))

@@ -232,3 +232,14 @@ def test_written_tables_read_back_and_hold_no_formulas(tmp_path, suffix, zone):
         assert [cell.data_type for cell in openpyxl.load_workbook(path).active[1]] == ["s"] * 3
     else:
         assert "'=A1+B1" in path.read_text() and "'@y" in path.read_text()
+
+
+def test_every_index_level_is_written_and_any_kind_of_number_stays_one(tmp_path):
+    index = pd.MultiIndex.from_tuples([(10, "a"), (20, "b")], names=["steps", "name"])
+    numbers = {"count": pd.array([1, None], "Int64"), "size": pd.array([1.5, 2], "Float32")}
+    frame = pd.DataFrame(numbers | {"delay": [[1, 2], [3]]}, index)
+    write_table(frame, tmp_path / "out.xlsx")
+    rows = list(openpyxl.load_workbook(tmp_path / "out.xlsx").active.values)
+    assert rows[1:] == [(10, "a", 1, 1.5, "[1, 2]"), (20, "b", None, 2, "[3]")]
+    write_table(frame, tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text().split()[0] == ",".join(rows[0]) == "steps,name,count,size,delay"

@@ -1,5 +1,8 @@
+import dataclasses
+
 import fitted
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.signal
 import statsmodels.api as sm
@@ -91,6 +94,17 @@ def test_a_fit_is_not_blamed_for_a_record_that_starts_far_from_rest():
     )
     assert fitted.OUTPUT in repr(cj.validate(fit))
     assert "<b>" not in cj.validate(fit)._repr_html_()
+
+
+def test_a_fits_channels_are_never_taken_for_each_other():
+    y, u = fitted.record()
+    model = TRUTH.replace(B=np.c_[TRUTH.B, [0, 0]], D=None, u_offset=None, delay=None)
+    labels = dataclasses.replace(fitted.single().labels, inputs=("pump a", "pump b"))
+    fit = dataclasses.replace(fitted.single(), model=model).with_source(labels=labels)
+    swapped = pd.DataFrame({("pump", "b"): u[::-1, 0], ("pump", "a"): u[:, 0]})
+    np.testing.assert_allclose(cj.validate(fit, y, swapped).prediction_fit, cj.validate(TRUTH, y, u).prediction_fit)
+    with pytest.raises(ValueError, match="u has the columns"):
+        cj.validate(fit, y, swapped.set_axis(["pump b", "Pump A"], axis=1))
 
 
 def test_what_cannot_be_measured_is_said():
