@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from canonjax.arrays import Array
+from canonjax.estimate.intervals import Uncertain
 from canonjax.estimate.status import Status, in_words
-from canonjax.estimate.uncertainty import ErrorBars, Uncertain
+from canonjax.estimate.uncertainty import ErrorBars
 from canonjax.forms.form import Form
 from canonjax.forms.layout import Layout
 from canonjax.model import Model
@@ -193,7 +194,8 @@ class Fit(Uncertain):
         return True
 
     def __getitem__(self, which: Any) -> Self:
-        len(self)
+        if not self.is_batch:
+            raise TypeError("a single fit has no runs to pick from")
         picked = jax.tree.map(lambda leaf: np.asarray(leaf)[which], self)
         picked = dataclasses.replace(picked, model=jax.device_put(picked.model))
         if "error_bars" in vars(self):

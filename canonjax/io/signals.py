@@ -10,7 +10,8 @@ import pandas as pd
 from canonjax import frames
 from canonjax.io.cells import is_missing, is_number
 from canonjax.io.clocks import bare_name, find_clock, plain_name, read_clock
-from canonjax.sampling import Locate, regular_grid
+from canonjax.sampling import Locate, as_times, regular_grid
+from canonjax.tabulate import listed
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +70,9 @@ def _numbered(table: pd.DataFrame) -> tuple[pd.DataFrame, Origin]:
     if not table.columns.is_unique:
         raise ValueError(f"the table has two columns named {table.columns[table.columns.duplicated()][0]!r}")
     if table.index.name is not None or table.index.dtype.kind != "i":
-        table = table.assign(**{str(table.index.name or "time"): table.index})
+        if (times := as_times(table.index)) is not None:
+            name = table.index.name or ("time (index)" if "time" in table else "time")
+            table = table.assign(**{str(name): times})
     elif isinstance(origin, Origin) and table.index.isin(range(len(origin.rows))).all():
         return table.reset_index(drop=True).rename(columns=str), Origin(origin.rows[table.index], origin.notes)
     return table.reset_index(drop=True).rename(columns=str), Origin(np.arange(1, len(table) + 1), [])
@@ -94,7 +97,7 @@ def _column(role: str, item: str, names: list[str]) -> list[int]:
             return matches
         if matches:
             raise ValueError(f"{role}: {item!r} fits columns {matches[0] + 1} and {matches[1] + 1}; give its number")
-    shown = ", ".join(names[:30]) + ", ..." * (len(names) > 30)
+    shown = listed(names, 30)
     raise ValueError(f"{role}: there is no column {item!r}, expected numbers from 1 to {len(names)} or names: {shown}")
 
 
