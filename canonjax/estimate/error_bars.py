@@ -3,13 +3,13 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from canonjax.arrays import Array
 from canonjax.compiling import compiled
 from canonjax.devices import on_host
 from canonjax.estimate.entries import Linearised, entry_shapes, linearise
+from canonjax.estimate.pool import stack, take
 from canonjax.estimate.problem import Problem, Route
 from canonjax.estimate.sensitivity import free_of_the_start, record_information
 from canonjax.estimate.uncertainty import RANK_TOLERANCE, ErrorBars, error_bars_from, scaled_spectrum, with_prior
@@ -61,7 +61,7 @@ def error_bars_of(fit: "Fit") -> ErrorBars:
         progress_bar("error bars", len(runs), " runs", len(runs) > 1 and fit.source.progress) as bar,
     ):
         rows = parallel_map(first_call_alone(one), range(len(runs)))
-    return jax.tree.map(lambda *leaves: np.array(leaves), *rows) if fit.is_batch else rows[0]
+    return take(stack(rows or [_unknown(layout)]), slice(len(rows))) if fit.is_batch else rows[0]
 
 
 def _error_bars(layout: Layout, params: np.ndarray, problem: Problem, in_batch: bool) -> ErrorBars:

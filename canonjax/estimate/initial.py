@@ -13,7 +13,7 @@ from canonjax.forms.layout import Layout
 from canonjax.kalman.inference import steady_state
 from canonjax.kalman.system import System
 from canonjax.model import Model, require_one_model
-from canonjax.systems.similarity import in_basis
+from canonjax.systems.similarity import about_input, in_basis
 
 
 def as_inits(init: Any, runs: int | None) -> list[Model]:
@@ -74,10 +74,7 @@ def _in_form_basis(layout: Layout, init: Model) -> Model:
 
 def _level(init: Model, problem: Problem) -> np.ndarray:
     """The outputs' offset about their mean, once the inputs' offset has moved to theirs."""
-    level = init.y_offset - problem.scaling.y_mean
-    if init.n_inputs:
-        moved = problem.scaling.u_mean - init.u_offset
-        level += init.H @ np.linalg.lstsq(np.eye(init.order) - init.F, init.B @ moved, rcond=1e-9)[0] + init.D @ moved
+    level = (about_input(init, problem.scaling.u_mean) if init.n_inputs else init).y_offset - problem.scaling.y_mean
     # An offset that was left out says nothing of data that lie far from zero.
     return np.where((init.y_offset == 0) & (np.abs(level) > 5 * problem.scaling.y_scale), 0.0, level)
 

@@ -79,6 +79,11 @@ def information_size(layout: Layout) -> int:
     return 0 if layout.form.function else layout.size * (n + m) * (2 * n + m + layout.inputs)
 
 
+def is_costly(layout: Layout) -> bool:
+    """Whether a climb may take minutes, so that few are made."""
+    return information_size(layout) > _LARGEST_DIRECTIONS / 5
+
+
 def is_large(layout: Layout) -> bool:
     """Whether the information matrix costs too much to build."""
     return information_size(layout) > _LARGEST_DIRECTIONS

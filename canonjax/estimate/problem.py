@@ -15,6 +15,7 @@ from canonjax.kalman.system import System
 LADDER = (64, 256, 1024, 4096)
 # Up to this many samples the scan is quick, and one more route would cost more to compile than it saves.
 _QUICK_SCAN = 4096
+_QUICK_SIZE = 16  # states and outputs, past which the cost of a sample grows with their cube
 
 
 class Route(NamedTuple):
@@ -95,11 +96,12 @@ class Problem:
     def is_weakly_predictable(self) -> bool:
         return bool(weakly_predictable(self.summary.sums, self.summary.samples, len(self.variances)))
 
-    def route(self, lags: float, cancels: bool = False) -> Route:
+    def route(self, lags: float, cancels: bool = False, order: int = 0) -> Route:
         """The cheapest route for a filter that forgets within `lags`. `cancels`: the data's lag sums lose digits."""
-        mean_length = sum(self.lengths) / len(self.lengths)
+        scan = sum(self.lengths) * max((order + len(self.variances)) / _QUICK_SIZE, 1) ** 3
         for rung in LADDER:
-            worthwhile = (rung == LADDER[0] and not cancels) or (self.is_long and 8 * rung <= mean_length)
+            pays = scan > _QUICK_SCAN and 8 * rung * len(self.lengths) <= scan
+            worthwhile = pays or (rung == LADDER[0] and not cancels)
             if lags <= rung <= min(self.lengths) and worthwhile and not self.has_gaps:
                 return Route("filter" if cancels else "lags", rung)
         length = padded_length(max(self.lengths))
@@ -109,7 +111,7 @@ class Problem:
         """Begin runs on the route that this predictor of the standardised data needs, and compile no other."""
         cancels = 2e-16 * sum(self.lengths) > 1e-6 * np.diagonal(Sigma_e).min()
         # Many states lengthen the memory, whatever the poles.
-        self.first_route = self.route(lags_needed(A) + len(A) * self.is_long, cancels)
+        self.first_route = self.route(lags_needed(A) + len(A) * self.is_long, cancels, len(A))
 
     def data(self, route: Route) -> Data:
         key = route.lags if route.kind == "lags" else "padded"

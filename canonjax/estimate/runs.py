@@ -84,7 +84,7 @@ class Runs:
             lags = 1.5 * lags_needed(self.state.point.A[run])
         else:
             return False
-        new = problem.route(lags, self._cancels[run])
+        new = problem.route(lags, self._cancels[run], self.method.layout.form.order)
         if status == Status.RUNNING:
             if new.kind == "scan" and new.lags <= old.lags:
                 return False

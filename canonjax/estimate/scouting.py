@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from canonjax.estimate.job import Job, by_optax
-from canonjax.estimate.objective import information_size, is_large
+from canonjax.estimate.objective import information_size, is_costly, is_large
 from canonjax.estimate.pool import take
 from canonjax.estimate.problem import Problem
 from canonjax.estimate.search import search
@@ -29,16 +29,16 @@ class Lead(NamedTuple):
     """A problem's first start."""
 
     values: np.ndarray
-    suffices: bool  # whether it is a maximum, so that no other start is needed
+    suffices: bool  # whether no other start is to be tried
 
 
 def scouted(job: Job, problems: dict[int, Problem]) -> dict[int, Lead]:
     layout = job.method.layout
     if not job.method.is_scouted or information_size(layout) < _WORTH_SCOUTING:
         return {}
-    # With gaps, or on a short record, the E-step is a scan, which costs as much as the information matrix.
-    which = [i for i, problem in problems.items() if problem.is_long and not problem.has_gaps]
     loose, leads = _loosened(layout), {}
+    # With gaps the E-step is a scan, which costs as much as the information matrix. Only a better basis helps then.
+    which = [i for i, problem in problems.items() if loose != layout or not problem.has_gaps]
     if not which or (is_large(layout) and loose == layout):  # the method itself then takes these very steps
         return {}
     method, own = by_optax(loose, by_e_step=True), [problems[i] for i in which]
@@ -47,7 +47,8 @@ def scouted(job: Job, problems: dict[int, Problem]) -> dict[int, Lead]:
     for i, run in zip(which, best, strict=True):
         state = take(runs.state, run)
         if state.point.objective > -np.inf:
-            leads[i] = Lead(_values_in_form(layout, state.point.system), state.status == Status.CONVERGED)
+            suffices = state.status == Status.CONVERGED or is_costly(layout)
+            leads[i] = Lead(_values_in_form(layout, state.point.system), suffices)
             problems[i].first_route = runs.route(run)
     return leads
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from canonjax.estimate.method import Limits, Method
+from canonjax.estimate.objective import is_costly
 from canonjax.estimate.problem import LADDER, Problem
 from canonjax.estimate.runs import Runs
 from canonjax.estimate.status import Status
@@ -28,9 +29,8 @@ def search(
     """All runs, and each problem's best. A problem goes on to the next stage of starts until enough agree."""
     runs = Runs(method, problems, limits, sum(map(len, stages)), max(map(len, stages)), batched, accelerator)
     free = not method.layout.form.prior
-    narrow_peaks = np.array(
-        [free and own.is_long and not own.has_gaps and own.is_weakly_predictable for own in problems]
-    )
+    weak = np.array([free and own.is_long and not own.has_gaps and own.is_weakly_predictable for own in problems])
+    narrow_peaks = weak | is_costly(method.layout)  # spare states chase them, on the slowest routes
     unsettled, columns = np.arange(len(problems)), itertools.count()
     for stage in stages:
         for starter, column in zip(stage, columns, strict=False):

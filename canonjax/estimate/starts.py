@@ -10,6 +10,7 @@ import numpy as np
 from canonjax.estimate.grey_starts import custom_basis, plain_theta, scattered_guesses
 from canonjax.estimate.method import Method
 from canonjax.estimate.noise_starts import matched_noise, split_noise
+from canonjax.estimate.objective import is_costly
 from canonjax.estimate.problem import LADDER, Problem
 from canonjax.estimate.realization import Realization, output_offset, realize, refit_predictor
 from canonjax.estimate.regularised import finite_or_identity, solve
@@ -64,6 +65,8 @@ def stages_for(method: Method, problems: Sequence[Problem]) -> list[list[Starter
     if not method.reaches_maxima:
         # It would also be slow to leave a long memory that chance has put into its one start.
         stages = [[(one, other and other._replace(radius=0.7))] for stage in stages for one, other in stage]
+    elif is_costly(method.layout):
+        stages = stages[:1]
     return [[functools.partial(_starts, method.layout, problems, recipe) for recipe in stage] for stage in stages]
 
 

@@ -24,8 +24,9 @@ from canonjax.records import split_records
 from canonjax.study.chunks import as_runs, simulated_outputs
 from canonjax.study.cramer_rao import Bound, bound_at
 from canonjax.study.truth import in_form
-from canonjax.systems.concrete import as_concrete, changed
+from canonjax.systems.concrete import as_concrete
 from canonjax.systems.scales import deviations
+from canonjax.systems.similarity import about_input
 
 MOST_STEPS = 100_000_000
 
@@ -50,7 +51,7 @@ class Plan:
 
     def bound(self, steps: int) -> Bound:
         (model, own), u, offset = self.truth, self.inputs(steps), self.options["offset"]
-        model = _about_mean_input(model, u) if offset and u is not None else model
+        model = about_input(model, u.mean(0)) if offset and u is not None else model
         return bound_at(model, own, self.form, steps, u, offset, self.options["start"], None)
 
     def inputs(self, steps: int) -> np.ndarray | None:
@@ -110,11 +111,3 @@ def _own_start(model: Model) -> str:
     spread = deviations(model.P0)
     kept = np.abs(model.F @ model.P0 @ model.F.T + model.Q - model.P0) <= 1e-9 * np.outer(spread, spread)
     return "stationary" if kept.all() and np.abs(np.linalg.eigvals(model.F)).max() < 1 else "diffuse"
-
-
-def _about_mean_input(model: Model, u: np.ndarray) -> Model:
-    """The same system with the offsets that a fit has, whose `u_offset` is the inputs' mean."""
-    moved = u.mean(0) - model.u_offset
-    rest = np.linalg.lstsq(np.eye(model.order) - model.F, model.B @ moved)[0]
-    level = model.y_offset + model.H @ rest + model.D @ moved
-    return changed(model, x0=model.x0 - rest, u_offset=u.mean(0), y_offset=level)

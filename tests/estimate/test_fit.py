@@ -113,6 +113,7 @@ def test_a_batch_equals_its_single_fits_and_a_bad_run_spoils_no_other():
     ys[1][7, 0], ys[3][:, 1] = np.inf, 4.0
     fits = cj.fit_batch(ys, FORM)
     assert fits.converged.tolist() == [True, False, True, False, True]
+    assert fits[:0].stderr.F.shape == (0, 3, 3)
     assert "row 7" in fits.status[1] and "constant" in fits[3].status and np.isnan(fits.loglik[[1, 3]]).all()
     for i in (0, 2, 4):
         assert fits[i].loglik == pytest.approx(cj.fit(ys[i], FORM).loglik, abs=1e-5)
