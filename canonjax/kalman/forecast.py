@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array, as_count, is_traced, namespace
-from canonjax.kalman.observed import checked_records, given_inputs, observe
+from canonjax.kalman.observed import checked_records, given_inputs, observe, parts_of
 from canonjax.kalman.results import Axes, Forecast
 from canonjax.kalman.routes import solve
 from canonjax.kalman.system import System, innovation_covariance
@@ -25,13 +25,13 @@ def forecast(model: Model, y: Any, steps: int, *, u: Any = None, u_future: Any =
     steps, records = as_count("steps", steps), checked_records(model, y, u)
     future = _future_inputs(model, records, steps, u_future)
     observed = observe(model, records)
-    ending = solve(observed)
+    ending = solve(observed, several=True)
     xp = namespace(observed, future)
     # Padding to a power of two lets nearby horizons share one compiled loop.
     future = xp.pad(future, ((0, 0), (0, max(32, 1 << (steps - 1).bit_length()) - steps), (0, 0)))
     if is_traced(observed, future):
         future = future[:, :steps]
-    moments = _run_on(observed.system, xp.asarray(ending.x), xp.asarray(ending.P), future, model.y_offset)
+    moments = _run_on(parts_of(model).system, xp.asarray(ending.x), xp.asarray(ending.P), future, model.y_offset)
     mean, cov = (namespace(part).asarray(part)[:, :steps] for part in moments)
     if not is_traced(mean, cov) and not (np.isfinite(mean).all() and np.isfinite(cov).all()):
         raise ValueError(f"the forecast overflows: F is unstable, and steps = {steps} is too far ahead")

@@ -8,6 +8,7 @@ from typing import Any
 
 from canonjax.arrays import Array, is_traced
 from canonjax.kalman.faults import why_not_stabilising
+from canonjax.kalman.moments import Repeats
 from canonjax.kalman.observed import checked_records, each, observe
 from canonjax.kalman.prior import known_steady_gain, traced_steady_gain
 from canonjax.kalman.results import Axes, Filtered, Smoothed, SteadyState
@@ -20,25 +21,29 @@ from canonjax.model import Model, require_one_model
 
 def loglik(model: Model, y: Any, u: Any = None, *, parallel: bool | None = None) -> Array:
     """The exact Gaussian log-likelihood, constants included, summed over the records."""
-    return solve(observe(model, checked_records(model, y, u)), None, parallel).loglik
+    records = checked_records(model, y, u)
+    return solve(observe(model, records), None, parallel, several=records.several).loglik
 
 
 def kalman_filter(model: Model, y: Any, u: Any = None, *, parallel: bool | None = None) -> Filtered:
     """The distribution of each state given the samples up to it, and given those before it."""
     records = checked_records(model, y, u)
-    axes, solution = Axes.of(records), solve(observe(model, records), filtered, parallel)
-    mean, cov, x, P, e = map(axes.as_given, solution.moments)
-    return Filtered(mean, cov, x, P, e, solution.loglik, axes=axes)
+    solution = solve(observe(model, records), filtered, parallel, several=records.several)
+    mean, cov, x, P, e = solution.moments
+    return Filtered(mean, cov, x, P, e, solution.loglik, axes=Axes.of(records))
 
 
 def rts_smoother(model: Model, y: Any, u: Any = None, *, parallel: bool | None = None) -> Smoothed:
     """The distribution of each state, and of each missing output, given the whole record."""
     records = checked_records(model, y, u)
-    axes, observed = Axes.of(records), observe(model, records, own=True)
-    solution = solve(observed, smoothed, parallel)
-    mean, cov, lag_cov = map(axes.as_given, solution.moments)
-    lag_cov = each(lambda lagged: lagged[..., :-1, :, :], lag_cov)
-    return Smoothed(mean, cov, lag_cov, solution.loglik, observed, model.y_offset, axes=axes)
+    observed = observe(model, records, own=True)
+    solution = solve(observed, smoothed, parallel, several=records.several)
+    mean, cov, lag_cov = solution.moments
+    if isinstance(lag_cov, Repeats):
+        lag_cov = Repeats(lag_cov.length - 1, lag_cov.parts)
+    else:
+        lag_cov = each(lambda lagged: lagged[..., :-1, :, :], lag_cov)
+    return Smoothed(mean, cov, lag_cov, solution.loglik, observed, axes=Axes.of(records))
 
 
 def steady_state(model: Model) -> SteadyState:

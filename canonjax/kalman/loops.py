@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
-from canonjax.kalman.first_state import widen
 from canonjax.kalman.system import Gain, System, predict
-from canonjax.linalg import invert_positive, mm, sandwich, symmetric
+from canonjax.kalman.wide import update_wide
+from canonjax.linalg import invert_positive, mm, symmetric
 
 # Tuning: the most rows for which packing, and products written as sums, pay.
 _TINY = 7
@@ -56,20 +55,7 @@ def _packed_gains(system: System, P0: Array, seen: Array) -> Gain:
 
 
 def _wide_gains(system: System, P0: Array, seen: Array) -> Gain:
-    return lax.scan(lambda P, seen_now: predict_wide(system, P, seen_now)[::-1], P0, seen)[1]
-
-
-def predict_wide(system: System, P: Array, seen: Array) -> tuple[Gain, Array]:
-    """`predict` for many outputs with independent noises, and S = 0: nothing larger than P is inverted."""
-    n, H = system.order, system.H
-    variances = jnp.diagonal(system.noise)[n:]
-    precisions = seen / variances
-    pull = H.T * precisions
-    update = widen(jnp.zeros((1, n)), pull @ H, P)
-    correction = update.cov @ pull
-    K, weight = system.F @ correction, jnp.diag(precisions) - pull.T @ correction
-    following = symmetric(sandwich(system.F, update.cov)) + system.noise[:n, :n]
-    return Gain(P, K, system.F - K @ H, weight, update.cost + seen @ jnp.log(variances)), following
+    return lax.scan(lambda P, seen_now: update_wide(system, P, seen_now)[1::-1], P0, seen)[1]
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -103,14 +89,3 @@ _WIDE = SEQUENTIAL._replace(gains=_wide_gains)
 
 def scans_for(wide: bool) -> Scans:
     return _WIDE if wide else SEQUENTIAL
-
-
-def is_wide(system: System) -> bool:
-    """Whether `predict_wide` suits a system of known numbers, with its P0 filled in."""
-    (m, n), noise = system.H.shape, system.noise
-    variances = np.diagonal(noise)[n:]
-    if m < max(2 * n, 16) or np.count_nonzero(noise[:, n:]) != m or not variances.all():
-        return False
-    # The wide form loses as many digits as the outputs' noise lies below their uncertainty.
-    uncertainty = (system.H @ (system.P0 + noise[:n, :n]) * system.H).sum(1)
-    return bool((uncertainty < 1e3 * variances).all())

@@ -1,56 +1,80 @@
-"""The arrays that hold one record's moments, and how they are filled from each piece's results."""
+"""The arrays that hold one record's moments, filled from each piece's rows and slots."""
 
-import functools
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from canonjax.arrays import Array
-from canonjax.kalman.segment import filled, filtered, smoothed
 
-# The axes of each sample's moments: n states, m outputs.
-_AXES = {filtered: ("n", "nn", "n", "nn", "m"), smoothed: ("n", "nn", "nn"), filled: ("m", "mm")}
-# NumPy repeats a run of about this many numbers several times faster than it does one small matrix.
-_TILE = 1 << 13
+# A record's covariances stay as `Repeats` if there are at least this many samples to each slot.
+_FEWEST_REPEATS = 16
+
+
+class _Part(NamedTuple):
+    at: int  # its first sample
+    numbers: np.ndarray  # each sample's slot
+    slots: np.ndarray
+
+    def write(self, whole: np.ndarray) -> None:
+        target = whole[self.at : self.at + len(self.numbers)]
+        self.slots.take(self.numbers[: len(target)].astype(int), 0, target, "clip")
+
+
+class Repeats:
+    """A matrix for each sample, most of them alike. The copies are written only when the whole array is asked for."""
+
+    def __init__(self, length: int, parts: list[_Part]) -> None:
+        self.length, self.parts = length, parts
+
+    def array(self) -> np.ndarray:
+        """A read-only view, if all are the same."""
+        first = self.parts[0].slots[0]
+        if all((part.slots == first).all() for part in self.parts):
+            return np.broadcast_to(first, (self.length, *first.shape))
+        return self.mapped(lambda slots: slots)
+
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """`function(self.array())`, for a function that treats each matrix alone."""
+        parts = [part._replace(slots=function(part.slots)) for part in self.parts]
+        whole = np.empty((self.length, *parts[0].slots.shape[1:]))
+        for part in parts:
+            part.write(whole)
+        return whole
+
+
+def written(moment: Any) -> Any:
+    return moment.array() if isinstance(moment, Repeats) else moment
 
 
 class Moments:
-    """If `constant`, every sample has the same covariances, and these become read-only views of one matrix."""
+    def __init__(self, length: int) -> None:
+        self.length, self.spare_slots = length, length // _FEWEST_REPEATS
+        self.rows: Any = None
+        self.put_off: list[list[_Part]] = []
+        self.stacks: Any = None
 
-    def __init__(self, length: int, n: int, m: int, wanted: Callable, constant: bool) -> None:
-        shapes = _shapes(n, m, wanted)
-        # The covariances share one block: touching fresh memory is most of the time, and large blocks get huge pages.
-        matrices = [shape for shape in shapes if len(shape) == 2]
-        block = np.empty((len(matrices), 1 if constant else length, *matrices[0]))
-        self.stacks = [block[i] for i in range(len(block))]
-        stacks = iter([np.broadcast_to(one, (length, n, n)) for one in self.stacks] if constant else self.stacks)
-        self.arrays = [next(stacks) if len(shape) == 2 else np.empty((length, *shape)) for shape in shapes]
+    def add(self, at: int, rows: np.ndarray, slots: Sequence[Array]) -> None:
+        """A piece's rows, which begin at the sample `at`, and its stacks of slots."""
+        if self.rows is None:
+            self.rows = np.empty((self.length, rows.shape[1]))
+        self.rows[at : at + len(rows)] = rows
+        numbers = self.rows[at : at + len(rows), -1]
+        used = int(max(numbers[0], numbers[-1])) + 1
+        self.spare_slots -= used
+        if self.spare_slots >= 0:
+            self.put_off.append([_Part(at, numbers, np.asarray(stack)[:used].copy()) for stack in slots])
+            return
+        self.put_off.append([_Part(at, numbers, np.asarray(stack)) for stack in slots])
+        if self.stacks is None:
+            # One block: touching fresh memory is most of the time, and large blocks get huge pages.
+            self.stacks = np.empty((len(slots), self.length, *self.put_off[0][0].slots.shape[1:]))
+        while self.put_off:
+            for i, part in enumerate(self.put_off.pop()):
+                part.write(self.stacks[i])
 
-    def store(self, span: slice, moments: Sequence[Array]) -> None:
-        """From a segment, which has each sample's moments."""
-        for whole, part in zip(self.arrays, moments, strict=True):
-            whole[span] = np.asarray(part)[: span.stop - span.start]
-
-    def spread(self, at: int, rows: np.ndarray, slots: Sequence[Array]) -> None:
-        """From a pass's rows, which begin at the sample `at`, and its slots."""
-        span, column, numbers = slice(at, at + len(rows)), 0, rows[:, -1].astype(int)
-        for whole in self.arrays:
-            if whole.ndim == 2:
-                whole[span] = rows[:, column : column + whole.shape[1]]
-                column += whole.shape[1]
-        for stack, found in zip(self.stacks, slots, strict=True):
-            if numbers[0] == numbers[-1]:
-                _repeat(np.asarray(found)[0], stack[span])
-            else:
-                np.asarray(found).take(numbers, 0, stack[span], "clip")
-
-
-@functools.cache
-def _shapes(n: int, m: int, wanted: Callable) -> list[tuple[int, ...]]:
-    return [tuple({"n": n, "m": m}[axis] for axis in axes) for axes in _AXES[wanted]]
-
-
-def _repeat(matrix: np.ndarray, target: np.ndarray) -> None:
-    count = 1 + min(_TILE // matrix.size, len(target) // 16)
-    tile, whole = np.tile(matrix, (count, 1, 1)), len(target) - len(target) % count
-    target[:whole].reshape(-1, *tile.shape)[:], target[whole:] = tile, matrix
+    def matrices(self) -> list[Any]:
+        """For each stack of slots, an array or `Repeats`."""
+        if self.stacks is None:
+            return [Repeats(self.length, list(parts)) for parts in zip(*self.put_off, strict=True)]
+        return [self.stacks[i] for i in range(len(self.stacks))]

@@ -1,7 +1,8 @@
 """A model and its records, checked against each other and brought to the form that the recursions take."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import jax
@@ -12,30 +13,48 @@ from canonjax.kalman.system import System
 from canonjax.model import Model, require_one_model
 from canonjax.records import Records, as_records, driving_inputs, split_records
 
-_PARTS: WeakKeyDictionary[Model, tuple[System, Array | None]] = WeakKeyDictionary()
+Result = TypeVar("Result")
 
 
-class ObservedSystem(NamedTuple):
-    """A system with its records, as 3-D arrays or lists: y less its offset, and u as it reaches the system."""
+class Observed(NamedTuple):
+    """A model with its records, as 3-D arrays or lists: y less its offset, and u as it reaches the system."""
 
-    system: System
+    model: Model
     y: Any
     u: Any
 
 
-def system_of(model: Model) -> System:
-    """The model's system, with no widening where that is known to be zero."""
-    return _parts(model)[0]
+def per_model(function: Callable[[Model], Result]) -> Callable[[Model], Result]:
+    """Remember the result for as long as a model lives, if its numbers are known and cannot change."""
+    remembered: WeakKeyDictionary[Model, Result] = WeakKeyDictionary()
+
+    @functools.wraps(function)
+    def remembering(model: Model) -> Result:
+        if (result := remembered.get(model)) is None:
+            result, leaves = function(model), jax.tree.leaves(model)
+            if not is_traced(leaves) and all(isinstance(leaf, jax.Array) for leaf in leaves):
+                remembered[model] = result
+        return result
+
+    return remembering
 
 
-def _parts(model: Model) -> tuple[System, Array | None]:
-    """The system and the outputs' offset, which is None if it is known to be zero."""
-    if (parts := _PARTS.get(model)) is not None:
-        return parts
-    parts = System.of(model)._replace(widening=_unless_zero(model.P0_diffuse)), _unless_zero(model.y_offset)
-    if not is_traced(model) and all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model)):  # immutable
-        _PARTS[model] = parts = jax.tree.map(np.asarray, parts)
-    return parts
+class Parts(NamedTuple):
+    """A model as the recursions take it. The widening and y's offset are None if they are known to be zero."""
+
+    system: System
+    y_offset: Array | None
+    u_offset: Array
+    delay: list[int]
+    traced: bool
+
+
+@per_model
+def parts_of(model: Model) -> Parts:
+    traced = is_traced(model)
+    model = model if traced else jax.tree.map(np.asarray, model)
+    system = System.of(model)._replace(widening=_unless_zero(model.P0_diffuse))
+    return Parts(system, _unless_zero(model.y_offset), model.u_offset, model.delay.tolist(), traced)
 
 
 def _unless_zero(array: Array) -> Array | None:
@@ -85,14 +104,14 @@ def given_inputs(name: str, model: Model, u: Any, steps: int, count: int) -> Arr
     return inputs
 
 
-def observe(model: Model, records: Records, own: bool = False) -> ObservedSystem:
-    """With `own`, the result shares no memory with the user's arrays."""
-    (system, y_offset), y, u = _parts(model), records.y, records.u
+def observe(model: Model, records: Records, own: bool = False) -> Observed:
+    """With `own`, the result shares no memory with the user's records."""
+    (_, y_offset, u_offset, delay, _), y, u = parts_of(model), records.y, records.u
     if own or y_offset is not None:
         y = each(lambda y: y - (0.0 if y_offset is None else y_offset), y)
-    if model.n_inputs:
-        u = each(lambda u: driving_inputs(u, model.u_offset, model.delay), u)
-    return ObservedSystem(system, y, u)
+    if delay:
+        u = each(lambda u: driving_inputs(u, u_offset, delay), u)
+    return Observed(model, y, u)
 
 
 def each(function: Callable[..., Array], *records: Any) -> Any:

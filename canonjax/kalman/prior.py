@@ -1,6 +1,5 @@
 """The prior on the first state, split into a part that is safe to filter and a widening that is kept apart."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -9,10 +8,15 @@ import numpy as np
 from jax import lax
 
 from canonjax.devices import on_host
+from canonjax.kalman.doubt import Doubt
 from canonjax.kalman.faults import hidden_pole, is_singular, why_no_steady_state
-from canonjax.kalman.loops import is_wide
+from canonjax.kalman.forward_pass import Progress
+from canonjax.kalman.passes import Kind, matrices_of, packed
 from canonjax.kalman.riccati import steady_gain
+from canonjax.kalman.roots import root
+from canonjax.kalman.settled import SETTLED
 from canonjax.kalman.system import Gain, System, innovation_covariance
+from canonjax.kalman.wide import is_wide
 from canonjax.linalg import mm, powers
 
 
@@ -20,9 +24,9 @@ class Start(NamedTuple):
     """A system of known numbers, ready to filter."""
 
     system: System  # with its P0 filled in
-    matrices: np.ndarray  # [noise, theta], side by side
-    settled: bool  # whether P0 is a steady state that attracts
-    wide: bool  # whether `predict_wide` suits it
+    kind: Kind
+    matrices: np.ndarray  # the forward pass's first arguments
+    progress: np.ndarray
 
 
 def with_prior(system: System) -> System:
@@ -46,16 +50,10 @@ def _share_widening(system: System) -> System:
     return system._replace(P0=P0 + share * widening, widening=(1 - share) * widening)
 
 
-def known_start(system: System) -> Start:
-    """`with_prior` on the host. The last few systems' starts are remembered."""
-    return _known_start(tuple([None if part is None else (part.shape, np.asarray(part).tobytes()) for part in system]))
-
-
-@functools.lru_cache(maxsize=8)
 @np.errstate(all="ignore")
-def _known_start(key: tuple) -> Start:
-    system = System(*(None if part is None else np.frombuffer(part[1]).reshape(part[0]) for part in key))
-    settled = False
+def known_start(system: System) -> Start:
+    """`with_prior` on the host."""
+    settled, doubt = False, None
     if system.P0 is None:
         gain = known_steady_gain(system)
         system = system._replace(P0=gain.P)
@@ -67,7 +65,11 @@ def _known_start(key: tuple) -> Start:
         started = with_prior(system)
         widening = np.asarray(started.widening)
         system = system._replace(P0=np.asarray(started.P0), widening=widening if widening.any() else None)
-    return Start(system, np.hstack([system.noise, system.theta]), settled, is_wide(system))
+    if system.widening is not None:
+        doubt = Doubt.of(system, np.asarray(_root(system.widening)))
+    kind = Kind(system.order, len(system.H), is_wide(system), doubt is not None)
+    progress = Progress(0, SETTLED if settled else 0, 0.0, system.x0, system.P0)
+    return Start(system, kind, matrices_of(system), packed(progress, doubt))
 
 
 def _is_stable(A: np.ndarray) -> bool:
@@ -99,4 +101,4 @@ def traced_steady_gain(system: System) -> Gain:
     return _steady_gain(system._replace(P0=None, widening=None))
 
 
-_steady_gain = jax.jit(steady_gain)
+_steady_gain, _root = jax.jit(steady_gain), jax.jit(root)

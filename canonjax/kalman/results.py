@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from canonjax.arrays import Array, namespace
-from canonjax.kalman.observed import ObservedSystem, each
+from canonjax.kalman.moments import Repeats, written
+from canonjax.kalman.observed import Observed, each
 from canonjax.kalman.routes import solve
 from canonjax.kalman.segment import filled
 from canonjax.records import Records
@@ -59,15 +60,33 @@ class Interval(NamedTuple):
     upper: Any
 
 
+class _WrittenWhenRead:
+    """A field that may be given `Repeats`, and always reads as an array."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, result: Any, owner: type | None = None) -> Any:
+        if result is None:
+            raise AttributeError(self.name)  # tells `dataclass` that there is no default
+        value = vars(result)[self.name] = written(vars(result)[self.name])
+        return value
+
+    def __set__(self, result: Any, value: Any) -> None:
+        vars(result)[self.name] = value
+
+
 def _std(cov: Any) -> Any:
+    if isinstance(cov, Repeats):
+        return cov.mapped(_std)
     xp = namespace(cov)
     return each(lambda cov: xp.sqrt(xp.maximum(xp.diagonal(cov, axis1=-2, axis2=-1), 0.0)), cov)
 
 
-def _interval(mean: Any, cov: Any, level: float) -> Interval:
+def _interval(mean: Any, std: Any, level: float) -> Interval:
     if not (np.ndim(level) == 0 and np.asarray(level).dtype.kind == "f" and 0 < level < 1):
         raise ValueError(f"level must be a probability between 0 and 1, such as 0.95; found {level!r}")
-    width, std = -NormalDist().inv_cdf((1 - float(level)) / 2), _std(cov)
+    width = -NormalDist().inv_cdf((1 - float(level)) / 2)
     return Interval(each(lambda a, b: a - width * b, mean, std), each(lambda a, b: a + width * b, mean, std))
 
 
@@ -75,9 +94,9 @@ def _columns(names: tuple[str, ...], values: Any, suffix: str = "") -> dict[Any,
     return {name + suffix: each(lambda a, j=j: a[..., j], values) for j, name in enumerate(names)}  # type: ignore[misc]
 
 
-def _table(axes: Axes, names: tuple[str, ...], mean: Any, cov: Any, level: float) -> Any:
+def _table(axes: Axes, names: tuple[str, ...], mean: Any, std: Any, level: float) -> Any:
     """For each channel the columns name, name_std, name_lower and name_upper."""
-    parts = zip((mean, _std(cov), *_interval(mean, cov, level)), ("", "_std", "_lower", "_upper"), strict=True)
+    parts = zip((mean, std, *_interval(mean, std, level)), ("", "_std", "_lower", "_upper"), strict=True)
     by_channel = zip(*(_columns(names, values, suffix).items() for values, suffix in parts), strict=True)
     columns = dict(column for channel in by_channel for column in channel)
     if len(columns) < 4 * len(names):
@@ -92,20 +111,20 @@ def _states(mean: Any) -> tuple[str, ...]:
 @dataclass(frozen=True, eq=False)
 class _Gaussians:
     mean: Any
-    cov: Any
+    cov: Any = _WrittenWhenRead()
     axes: Axes = field(repr=False, kw_only=True, metadata={"static": True})
 
     @property
     def std(self) -> Any:
-        return _std(self.cov)
+        return _std(vars(self)["cov"])
 
     def interval(self, level: float = 0.95) -> Interval:
         """The bounds (lower, upper) that hold each entry with this probability."""
-        return _interval(self.mean, self.cov, level)
+        return _interval(self.mean, self.std, level)
 
     def to_frame(self, level: float = 0.95) -> Any:
         """The states x1, x2, ... on the record's index, with their standard deviations and intervals."""
-        return _table(self.axes, _states(self.mean), self.mean, self.cov, level)
+        return _table(self.axes, _states(self.mean), self.mean, self.std, level)
 
 
 @jax.tree_util.register_dataclass
@@ -114,7 +133,7 @@ class Filtered(_Gaussians):
     """`mean` and `cov` are of x[k] given y up to k; the predicted ones are given y before k."""
 
     predicted_mean: Any
-    predicted_cov: Any
+    predicted_cov: Any = _WrittenWhenRead()
     innovations: Any  # NaN where y is missing
     loglik: Array
 
@@ -124,20 +143,20 @@ class Filtered(_Gaussians):
 class Smoothed(_Gaussians):
     """`mean` and `cov` are of x[k] given all of y, and `lag_cov[k]` is cov(x[k+1], x[k])."""
 
-    lag_cov: Any
+    lag_cov: Any = _WrittenWhenRead()
     loglik: Array
-    _observed: ObservedSystem = field(repr=False)
-    _y_offset: Array = field(repr=False)
+    _observed: Observed = field(repr=False)
 
     @functools.cached_property
     def _outputs(self) -> tuple[Any, Any]:
-        def fill(observed: ObservedSystem, offset: Array) -> tuple[Any, Any]:
-            if offset.ndim > 1:
-                return jax.vmap(fill)(observed, offset)
-            mean, cov = solve(observed, filled).moments
-            return self.axes.as_given(each(lambda y: y + offset, mean)), self.axes.as_given(cov)
+        def fill(observed: Observed) -> tuple[Any, Any]:
+            if observed.model.F.ndim > 2:
+                return jax.vmap(fill)(observed)
+            mean, cov = solve(observed, filled, several=self.axes.several).moments
+            offset = namespace(observed.model).asarray(observed.model.y_offset)
+            return each(lambda y: y + offset, mean), written(cov)
 
-        return fill(self._observed, namespace(self._y_offset).asarray(self._y_offset))
+        return fill(self._observed)
 
     @property
     def y_mean(self) -> Any:
@@ -155,7 +174,9 @@ class Smoothed(_Gaussians):
 
     def to_frame(self, level: float = 0.95, *, states: bool = False) -> Any:
         """The outputs with their gaps filled, or the states, with standard deviations and intervals."""
-        return super().to_frame(level) if states else _table(self.axes, self.axes.outputs, *self._outputs, level)
+        if states:
+            return super().to_frame(level)
+        return _table(self.axes, self.axes.outputs, self.y_mean, self.y_std, level)
 
 
 @jax.tree_util.register_dataclass
@@ -165,7 +186,7 @@ class Forecast(_Gaussians):
 
     def to_frame(self, level: float = 0.95) -> Any:
         """The outputs on the index that follows the record's, with standard deviations and intervals."""
-        return _table(self.axes, self.axes.outputs, self.mean, self.cov, level)
+        return _table(self.axes, self.axes.outputs, self.mean, self.std, level)
 
 
 @jax.tree_util.register_dataclass

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,13 @@ from canonjax.devices import on_host, platform
 from canonjax.kalman.branching import seldom
 from canonjax.kalman.faults import why_no_likelihood
 from canonjax.kalman.loops import SEQUENTIAL, Scans, scans_for
-from canonjax.kalman.observed import ObservedSystem
+from canonjax.kalman.moments import written
+from canonjax.kalman.observed import Observed, parts_of, per_model
 from canonjax.kalman.parallel import PARALLEL
+from canonjax.kalman.parallel_stream import in_segments
 from canonjax.kalman.prior import Start, known_start, traced_steady_gain, with_prior
-from canonjax.kalman.segment import Segment, filled, filtered, run_backward, run_forward, smoothed
-from canonjax.kalman.stream import Stream
+from canonjax.kalman.segment import Segment, Solution, filled, filtered, run_backward, run_forward, smoothed
+from canonjax.kalman.stream import streamed
 from canonjax.kalman.system import Gain, System, predict
 
 # Records go in batches if at least this many are of about one length, and no longer than this.
@@ -32,34 +34,29 @@ _SHORT = 512
 _BATCH = 1 << 20
 
 
-class Solution(NamedTuple):
-    loglik: Any
-    x: Any  # the prediction of the state after the end
-    P: Any
-    moments: Any
+_start_of = per_model(lambda model: known_start(parts_of(model).system))
 
 
-def solve(observed: ObservedSystem, wanted: Callable | None = None, parallel: bool | None = None) -> Solution:
+def solve(
+    observed: Observed, wanted: Callable | None = None, parallel: bool | None = None, *, several: bool
+) -> Solution:
     """`wanted` is `filtered`, `smoothed` or `filled`, or None for no moments.
 
-    The log-likelihood is summed over the records. Each of the moments is a stack or a list of them, as y was.
+    The log-likelihood is summed over the records. For `several`, all else is a stack or a list of them, as y was.
+    Otherwise it is the one record's, and covariances may be `Repeats`.
     """
     if parallel not in (None, True, False):
         raise ValueError(f"parallel must be True, False or None, found {parallel!r}")
-    if is_traced(*observed):
+    if parts_of(observed.model).traced or is_traced(observed.y, observed.u):
         parallel = len(observed.y) < _MANY and platform() != "cpu" if parallel is None else parallel
-        return _joined(observed.y, list(_traced_parts(observed, wanted, parallel)))
-    parallel = bool(parallel)
+        loglik, x, P, moments = solution = _joined(observed.y, list(_traced_parts(observed, wanted, parallel)))
+        return solution if several else Solution(loglik, x[0], P[0], [part[0] for part in moments])
     # Known numbers stay known inside the user's jit.
     with jax.core.eval_context(), contextlib.nullcontext() if parallel else on_host():
-        start = known_start(observed.system)
-        if len(observed.y) == 1 and not isinstance(observed.y, list):
-            solution = _streamed(start, observed.y[0], observed.u[0], wanted, parallel)
-        else:
-            solution = _joined(observed.y, list(_known_parts(start, observed, wanted, parallel)))
-    if not math.isfinite(solution.loglik):
-        raise ValueError(why_no_likelihood(observed.system))
-    return solution
+        start = _start_of(observed.model)
+        if several:
+            return _joined(observed.y, list(_known_parts(start, observed, wanted, bool(parallel))))
+        return _alone(start, observed.y[0], observed.u[0], wanted, bool(parallel))
 
 
 def _joined(y: Any, parts: list[tuple[Any, Solution]]) -> Solution:
@@ -88,31 +85,40 @@ def _by_length(y: Any) -> dict[int, np.ndarray]:
     return {size: np.flatnonzero(sizes == size) for size in set(sizes.tolist())}
 
 
-def _streamed(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None, parallel: bool) -> Solution:
-    loglik, x, P, moments = Stream(start, y, u, wanted, parallel).run()
-    return Solution(np.float64(loglik), x[None], P[None], [part[None] for part in moments])
+def _alone(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None, parallel: bool) -> Solution:
+    solution = in_segments(start.system, y, u, wanted) if parallel else streamed(start, y, u, wanted)
+    _require_finite(solution.loglik, start.system)
+    return solution
+
+
+def _require_finite(loglik: float, system: System) -> None:
+    if not math.isfinite(loglik):
+        raise ValueError(why_no_likelihood(system))
 
 
 def _known_parts(
-    start: Start, observed: ObservedSystem, wanted: Callable | None, parallel: bool
+    start: Start, observed: Observed, wanted: Callable | None, parallel: bool
 ) -> Iterator[tuple[Any, Solution]]:
     for size, rows in _by_length(observed.y).items() if len(observed.y) >= _MANY else [(0, np.arange(len(observed.y)))]:
         if len(rows) < _MANY or size > _SHORT or parallel:
-            yield from (([i], _streamed(start, observed.y[i], observed.u[i], wanted, parallel)) for i in rows)
+            for i in rows:
+                loglik, x, P, moments = _alone(start, observed.y[i], observed.u[i], wanted, parallel)
+                yield [i], Solution(loglik, x[None], P[None], [written(part)[None] for part in moments])
             continue
         fitting = max(_BATCH // (size * len(start.matrices) ** 2), 1)
         count = min(fitting, next(count for count in (16, 128, 1024) if count == 1024 or len(rows) <= 3 * count))
         for batch in np.split(rows, range(count, len(rows), count)):
             data = _segments(observed, np.resize(batch, count), size)
-            ending, moments = jax.tree.map(np.asarray, _whole(start.system, data, wanted, scans_for(start.wide)))
+            ending, moments = jax.tree.map(np.asarray, _whole(start.system, data, wanted, scans_for(start.kind.wide)))
             loglik, x, P = (part[: len(batch)] for part in (ending.loglik, ending.x, ending.P))
+            _require_finite(loglik.sum(), start.system)
             yield batch, Solution(loglik.sum(), x, P, [part[: len(batch), : data.length.max()] for part in moments])
 
 
-def _traced_parts(observed: ObservedSystem, wanted: Callable | None, parallel: bool) -> Iterator[tuple[Any, Solution]]:
+def _traced_parts(observed: Observed, wanted: Callable | None, parallel: bool) -> Iterator[tuple[Any, Solution]]:
     for rows in _by_length(observed.y).values():
         longest = max(len(observed.y[i]) for i in rows) if isinstance(observed.y, list) else observed.y.shape[1]
-        data, system = _segments(observed, rows, longest + 1), observed.system
+        data, system = _segments(observed, rows, longest + 1), parts_of(observed.model).system
         scans = PARALLEL if parallel else SEQUENTIAL
         # The filter's moments are differentiable in a widening of zero only once that has joined P0.
         if system.P0 is None and (wanted is not filtered or system.widening is None):
@@ -124,7 +130,7 @@ def _traced_parts(observed: ObservedSystem, wanted: Callable | None, parallel: b
         yield rows, Solution(ending.loglik.sum(), ending.x, ending.P, [part[:, :longest] for part in moments])
 
 
-def _segments(observed: ObservedSystem, rows: np.ndarray, size: int) -> Segment:
+def _segments(observed: Observed, rows: np.ndarray, size: int) -> Segment:
     """Records padded to one size. `seen` and `length` lack the leading axis where all are known to share them."""
     y, u = (_padded(part, rows, size) for part in (observed.y, observed.u))
     lengths = np.array([len(observed.y[i]) for i in rows] if isinstance(observed.y, list) else [observed.y.shape[1]])

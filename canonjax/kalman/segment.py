@@ -3,7 +3,7 @@
 A segment's arrays run at least one sample past its `length`, so they also hold the state that the next one starts from.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -36,6 +36,13 @@ class Ending(NamedTuple):
     P: Array
     doubt: Array  # the part of P that is due to the first state's widening
     loglik: Array
+
+
+class Solution(NamedTuple):
+    loglik: Any
+    x: Any  # the prediction of the state after the end
+    P: Any
+    moments: Any  # what `filtered`, `smoothed` or `filled` gives
 
 
 def run_forward(system: System, data: Segment, scans: Scans) -> tuple[Forward, Ending]:

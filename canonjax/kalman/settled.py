@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from canonjax.arrays import Array
-from canonjax.kalman.kernel import product
+from canonjax.kalman.products import product
 from canonjax.linalg import persistence
 
 SETTLED = math.inf

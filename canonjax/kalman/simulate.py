@@ -8,8 +8,8 @@ import numpy as np
 
 from canonjax.arrays import Array, as_count, is_traced
 from canonjax.devices import platform
-from canonjax.kalman.observed import given_inputs, system_of
-from canonjax.kalman.prior import known_start, with_prior
+from canonjax.kalman.observed import given_inputs, parts_of, per_model
+from canonjax.kalman.prior import known_steady_gain, with_prior
 from canonjax.kalman.results import Axes, Simulation
 from canonjax.kalman.roots import root
 from canonjax.kalman.system import System
@@ -42,13 +42,20 @@ def simulate_runs(model: Model, steps: int, keys: Any, u: Any = None) -> Simulat
     require_one_model(model)
     steps, keys = as_count("steps", steps), _as_keys("keys", keys, 1)
     inputs = driving_inputs(given_inputs("u", model, u, steps, len(keys)), model.u_offset, model.delay)
-    system = system_of(model)._replace(widening=None)
-    system = with_prior(system) if is_traced(system) else known_start(system).system
-    y, x, finite = _simulate(system, model.y_offset, keys, inputs)
+    y, x, finite = _simulate(_started(model), model.y_offset, keys, inputs)
     if not is_traced(finite) and not finite:
         raise ValueError(f"the simulation overflows: F is unstable, and steps = {steps} is too long")
     index = (u.index,) * len(keys) if is_frame(u) else None
     return Simulation(y, x, axes=Axes(Labels.numbered(model.n_outputs, 0).outputs, True, index))
+
+
+@per_model
+def _started(model: Model) -> System:
+    """The model's system, with P0 filled in."""
+    system = parts_of(model).system._replace(widening=None)
+    if system.P0 is None and not is_traced(system):
+        return system._replace(P0=known_steady_gain(system).P)
+    return with_prior(system)
 
 
 def _as_keys(name: str, keys: Any, ndim: int) -> Array:

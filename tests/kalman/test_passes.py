@@ -9,8 +9,8 @@ from reference import as_numpy, draw, random_model, riccati
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
 import canonjax as cj
-from canonjax.kalman.observed import system_of
-from canonjax.kalman.passes import Progress, forward_pass
+from canonjax.kalman.forward_pass import forward_pass
+from canonjax.kalman.observed import parts_of
 from canonjax.kalman.prior import known_start
 from canonjax.kalman.settled import SETTLED
 
@@ -86,10 +86,9 @@ def test_the_gain_settles(units, innovations):
     """Also where P itself tends to zero, and whatever the states' units."""
     F, H, K = np.array([[0.9, 0.3 * units], [0, 0.7]]), [1 / units, 1], np.array([[0.5 * units], [0.1]])
     noise = {"Q": K @ K.T, "S": K} if innovations else {"Q": np.diag([units**2, 1])}
-    start = known_start(system_of(cj.Model(F, H, R=1, P0=np.diag([units**2, 1]), **noise)))
-    packed = Progress(0, 0, 0, start.system.x0, start.system.P0).packed()
-    (packed,) = forward_pass(2, 1, None, False)(start.matrices, packed, np.zeros((128, 1)))
-    assert Progress.unpacked(np.asarray(packed), 2).run == SETTLED
+    start = known_start(parts_of(cj.Model(F, H, R=1, P0=np.diag([units**2, 1]), **noise)).system)
+    (progress,) = forward_pass(start.kind, None)(start.matrices, np.r_[128, start.progress[1:], np.zeros(128)])
+    assert progress[1] == SETTLED
 
 
 @pytest.mark.parametrize("seed", range(4))

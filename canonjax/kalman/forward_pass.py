@@ -1,0 +1,198 @@
+"""The filter over a piece of a record. See `passes` for how it goes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from canonjax.arrays import Array
+from canonjax.kalman.doubt import Doubt
+from canonjax.kalman.faults import is_singular
+from canonjax.kalman.kernel import row, times, with_rows
+from canonjax.kalman.passes import Kind, State, as_kernel, packed, room_for, system_from, transition, unpacked
+from canonjax.kalman.products import product, symmetric_sum
+from canonjax.kalman.segment import filled, filtered
+from canonjax.kalman.settled import SETTLED, lengthened
+from canonjax.kalman.wide import update_wide
+from canonjax.linalg import invert_positive
+
+
+class Progress(NamedTuple):
+    left: Any  # samples, up to the record's end
+    run: Any  # see `lengthened`
+    loglik: Any
+    x: Array  # the predicted state
+    P: Array
+
+
+@functools.cache
+def forward_pass(kind: Kind, wanted: Callable | None) -> Callable:
+    """(matrices, packed [progress, doubt, z]) -> (packed [progress, doubt], rows, *slots).
+
+    The samples are z = [y, u], with NaN where y is missing. There is a doubt only if the kind has one.
+
+    wanted     a row                                       slots
+    None       none                                        none
+    filtered   [mean, x, e]                                cov, P
+    smoothed   [x, weight e, whether the gain repeats]     P, [K', weight H], any doubt's response
+    filled     the same, and z                             P, [K', weight], any doubt's response
+    """
+    return as_kernel(lambda *arguments: _Filter(kind, wanted, *arguments).run(), kind, wanted is filled)
+
+
+class _Update(NamedTuple):
+    """What the covariances at a sample give. XLA leaves out whatever is not used."""
+
+    seen: Array
+    Kt: Array
+    weight: Array
+    weight_H: Array
+    correction: Array  # the filter's gain, transposed
+    respond: Callable  # takes e to K e, weight e and e @ correction
+    logdet: Array
+    following: Array  # the next P
+
+
+class _Filter:
+    def __init__(self, kind: Kind, wanted: Callable | None, matrices: Array, vector: Array) -> None:
+        self.n, self.m, self.wanted = kind.n, kind.m, wanted
+        self.update = self.wide_update if kind.wide else self.dense_update
+        self.system = system_from(matrices, kind.n)
+        self.transposed = lax.optimization_barrier(self.system.theta.T)
+        self.times_theta = times(self.transposed)
+        left, *start, rest = unpacked(vector, (), (), (), (kind.n,), (kind.n, kind.n))
+        self.start = Progress(left.astype(int), *start)
+        self.doubt, rest = Doubt.unpacked(rest, kind.n) if kind.doubtful else (None, rest)
+        self.z = rest.reshape(-1, self.m + self.system.B.shape[1])
+        self.least_left = jnp.maximum(self.start.left - len(self.z), 0)
+
+    def run(self) -> tuple:
+        state, doubt = self.blank_state(), self.doubt
+        if doubt is not None:
+            state, doubt = self.narrow(state, doubt)
+        state = lax.while_loop(self.goes_on, self.turn, state)
+        return packed(state.progress, doubt), *state.rows, *state.slots
+
+    def blank_state(self) -> State:
+        n, m, (samples, channels) = self.n, self.m, self.z.shape
+        width, slots = 2 * n + m + 1, [(n, n)] * 2 if self.wanted else []
+        if self.wanted not in (None, filtered):
+            width = n + m + 2 + channels * (self.wanted is filled)
+            slots = [(n, n), (m, n + (m if self.wanted is filled else n))] + [(n, n)] * (self.doubt is not None)
+        room = room_for(samples, max(n * n, m * (m if self.wanted is filled else n)))
+        return State.blank(self.start, (samples, width), room, slots)
+
+    def goes_on(self, state: State) -> Array:
+        return (state.progress.left > self.least_left) & state.has_room()
+
+    def seen(self, k: Array) -> Array:
+        return ~jnp.isnan(row(self.z, k)[: self.m])
+
+    def turn(self, state: State) -> State:
+        left, run, _, _, P = state.progress
+        update = self.update(P, self.seen(self.start.left - left))
+        complete, floor = update.seen.all(), jnp.diagonal(self.system.noise)[: self.n]
+        repeats = complete & (run == SETTLED)
+        run = jnp.where(complete, run, -1)
+        run = lengthened(run, P, update.following, floor, lambda: transition(self.system, update.Kt))
+        matrices = self.matrices(P, update)
+        slots = with_rows(state.slots[: len(matrices)], state.slot, matrices) + state.slots[len(matrices) :]
+        k, x, loglik, rows = self.means(state, update, repeats, run == SETTLED)
+        P = jnp.where(run == SETTLED, P, update.following)
+        return State(Progress(self.start.left - k, run, loglik, x, P), state.slot + 1, rows, slots)
+
+    def matrices(self, P: Array, update: _Update) -> list[Array]:
+        if self.wanted is filtered:
+            return [symmetric_sum(P, taken=(product(self.system.H, P).T, update.correction)), P]
+        kept = update.weight if self.wanted is filled else update.weight_H
+        return [P, jnp.hstack([update.Kt, kept])] if self.wanted else []
+
+    def means(self, state: State, update: _Update, repeats: Array, settled: Array) -> Any:
+        first, cost = self.start.left - state.progress.left, _constant_cost(update)
+
+        def step(now: tuple) -> tuple:
+            k, x, loglik, rows = now
+            x_next, e, weighted, vectors = self.sample(k, x, update, repeats | (k > first))
+            rows = with_rows(rows, k, [jnp.hstack([*vectors, state.slot])] if rows else [])
+            return k + 1, x_next, loglik - (cost + (weighted * e).sum()) / 2, rows
+
+        def shares_gain(now: tuple) -> Array:
+            inside = now[0] < self.start.left - self.least_left
+            return (now[0] == first) | (settled & inside & self.seen(now[0]).all())
+
+        return lax.while_loop(shares_gain, step, (first, state.progress.x, state.progress.loglik, state.rows))
+
+    def sample(self, k: Array, x: Array, update: _Update, repeats: Any) -> tuple[Array, Array, Array, list[Array]]:
+        """The next x, the innovations with zeros in their gaps, weight e, and the vectors of the sample's row."""
+        z = row(self.z, k)
+        y, u = jnp.split(z, [self.m])
+        x_next, y_expected = jnp.split(self.times_theta(jnp.concatenate([x, u])), [self.n])
+        e = jnp.where(update.seen, y - y_expected, 0.0)
+        push, weighted, correction = update.respond(e)
+        if self.wanted is filtered:
+            return x_next + push, e, weighted, [x + correction, x, y - y_expected]
+        return x_next + push, e, weighted, [x, weighted, repeats] + [z] * (self.wanted is filled)
+
+    def narrow(self, state: State, doubt: Doubt) -> tuple[State, Doubt]:
+        """Take the samples that a doubt stays apart for, and then let it join the state."""
+        was_apart = doubt.apart
+        state, doubt = lax.while_loop(lambda now: now[1].apart & self.goes_on(now[0]), self.doubt_turn, (state, doubt))
+        x, P = state.progress.x, state.progress.P
+        x, P = lax.cond(was_apart & ~doubt.apart, lambda: doubt.added_to(x, P, doubt.response), lambda: (x, P))
+        return state._replace(progress=state.progress._replace(x=x, P=P)), doubt
+
+    def doubt_turn(self, now: tuple[State, Doubt]) -> tuple[State, Doubt]:
+        ((left, run, loglik, x, P), slot, rows, slots), before = now
+        k, response = self.start.left - left, before.response
+        update = self.update(P, self.seen(k))
+        x_next, e, _, vectors = self.sample(k, x, update, False)
+        moved, reach = jnp.split(product(response, self.transposed[: self.n]), [self.n], 1)
+        doubt, cost = before.informed(reach, update.weight, e)
+        if self.wanted:
+            matrices = [*self.matrices(P, update), response]
+            if self.wanted is filtered:
+                mean, cov = doubt.added_to(vectors[0], matrices[0], response - product(reach, update.correction))
+                x, P = before.added_to(x, P, response)
+                vectors, matrices = [mean, x, vectors[2] - before.shift @ reach], [cov, P]
+            rows, slots = with_rows(rows, k, [jnp.hstack([*vectors, slot])]), with_rows(slots, slot, matrices)
+        doubt = doubt._replace(response=moved - product(reach, update.Kt))
+        progress = Progress(left - 1, run, loglik - (_constant_cost(update) + cost) / 2, x_next, update.following)
+        return State(progress, slot + 1, rows, slots), doubt._replace(apart=(left > 1) & doubt.exceeds(progress.P))
+
+    def dense_update(self, P: Array, seen: Array) -> _Update:
+        """`system.predict` in the products that suit a kernel."""
+        system, n, m = self.system, self.n, self.m
+        cross, Sigma_e = jnp.split(product(system.H, P, self.transposed[:n]) + system.noise[n:], [n], 1)
+        both = seen[:, None] & seen
+        weight, logdet = invert_positive(jnp.where(both, Sigma_e, jnp.eye(m)))
+        weight = jnp.where(both, weight, 0.0)
+        logdet = jnp.where(is_singular(weight, jnp.diagonal(Sigma_e)).any(), jnp.nan, logdet)
+        Kt, correction = product(weight, cross), product(weight, product(system.H, P))
+        following = symmetric_sum(system.noise[:n, :n], (system.F, P, self.transposed[:n, :n]), (cross.T, Kt))
+        times_all = times(jnp.hstack([Kt, weight] + [correction] * (self.wanted is filtered)))
+
+        def respond(e: Array) -> list[Array]:
+            return jnp.split(times_all(e), [n, n + m])
+
+        return _Update(seen, Kt, weight, product(weight, system.H), correction, respond, logdet, following)
+
+    def wide_update(self, P: Array, seen: Array) -> _Update:
+        n, H = self.n, self.system.H
+        gain, following, correction, precisions = update_wide(self.system, P, seen)
+        weight_H = precisions[:, None] * (H - product(H, product(correction.T, H)))
+        times_correction, times_columns = times(correction), times(self.transposed[:n])
+
+        def respond(e: Array) -> list[Array]:
+            change = times_correction(e)
+            push, explained = jnp.split(times_columns(change), [n])
+            return [push, precisions * (e - explained), change]
+
+        return _Update(seen, gain.K.T, gain.weight, weight_H, correction, respond, gain.logdet, following)
+
+
+def _constant_cost(update: _Update) -> Array:
+    """The part of a sample's -2 log-likelihood that its values do not change."""
+    return update.logdet + update.seen.sum() * np.log(2 * np.pi)
