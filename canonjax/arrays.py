@@ -27,6 +27,8 @@ def namespace(*trees: Any) -> Any:
 
 def as_float(name: str, value: Any) -> Array:
     """A float64 NumPy array, or a tracer where the value is traced. Masked entries become NaN."""
+    if type(value) is np.ndarray and value.dtype == np.float64:  # the usual case, and a quick one
+        return value
     if isinstance(value, jax.core.Tracer):
         return jnp.asarray(value, dtype=float)
     try:

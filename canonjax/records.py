@@ -46,7 +46,7 @@ class Records:
 def as_records(y: Any, u: Any = None, *, check: bool = True) -> Records:
     """Convert y and u. One `u` beside several records is shared by them. `check=False` lets bad values through."""
     require_float64()
-    if _holds_frame(y) or _holds_frame(u):
+    if _holds_frame(y) or (u is not None and _holds_frame(u)):
         from canonjax.frames import records_from_frames
 
         records = records_from_frames(y, u, check=check)
@@ -61,24 +61,24 @@ def as_records(y: Any, u: Any = None, *, check: bool = True) -> Records:
 
 def records_from_arrays(y: Any, u: Any) -> Records:
     ys, several = split_records("y", y)
-    m = ys[0].shape[1]
-    lengths = [len(record) for record in ys] if isinstance(ys, list) else [ys.shape[1]] * len(ys)
-    if not m or not min(lengths):
-        raise ValueError(f"y is empty: a record has shape {(min(lengths), m)}, expected (samples, outputs)")
+    listed = isinstance(ys, list)
+    count, shortest, m = (len(ys), min(map(len, ys)), ys[0].shape[1]) if listed else ys.shape
+    if not m or not shortest:
+        raise ValueError(f"y is empty: a record has shape {(shortest, m)}, expected (samples, outputs)")
     if u is None:
-        us = [np.zeros((N, 0)) for N in lengths] if isinstance(ys, list) else np.zeros((*ys.shape[:2], 0))
-    else:
-        us, separate = split_records("u", u)
-        if not separate:
-            shape = (len(ys), *us.shape[1:])
-            us = [us[0]] * len(ys) if isinstance(ys, list) else namespace(us).broadcast_to(us, shape)
-        if len(us) != len(ys):
-            raise ValueError(f"u holds {len(us)} records, expected {len(ys)} as in y")
-        for i in range(len(ys) if isinstance(ys, list) or isinstance(us, list) else 1):
-            if len(us[i]) != lengths[i]:
-                hint = ". Is one of them transposed?" if us[i].shape[1] in (lengths[i], m) and len(us[i]) else ""
-                raise ValueError(f"u has {len(us[i])} rows, expected {lengths[i]} as in y{hint}")
-    return Records(ys, us, Labels.numbered(m, us[0].shape[1]), several)
+        us = [np.empty((len(record), 0)) for record in ys] if listed else np.empty((count, shortest, 0))
+        return Records(ys, us, Labels.numbered(m, 0), several)
+    us, separate = split_records("u", u)
+    if not separate and several:
+        us = [us[0]] * count if listed else namespace(us).broadcast_to(us, (count, *us.shape[1:]))
+    if len(us) != count:
+        raise ValueError(f"u holds {len(us)} records, expected {count} as in y")
+    for i in range(count if listed or isinstance(us, list) else 1):
+        (rows, r), length = us[i].shape, len(ys[i])
+        if rows != length:
+            hint = ". Is one of them transposed?" if r in (length, m) and rows else ""
+            raise ValueError(f"u has {rows} rows, expected {length} as in y{hint}")
+    return Records(ys, us, Labels.numbered(m, r), several)
 
 
 def bad_values(y: np.ndarray, u: np.ndarray, labels: Labels) -> str | None:
@@ -113,12 +113,14 @@ def is_frame(value: Any) -> bool:
 
 
 def _holds_frame(value: Any) -> bool:
+    if type(value) is np.ndarray:  # the usual case, and a quick one
+        return False
     return any(map(is_frame, value)) if is_list_of_records(value) else is_frame(value)
 
 
 def is_list_of_records(value: Any) -> bool:
     """Arrays or frames in a list are records. Nested lists of numbers are one record, unless three deep."""
-    if not isinstance(value, list | tuple) or not value:
+    if not isinstance(value, (list, tuple)) or not value:
         return False
     first = value[0]
     return getattr(first, "ndim", 0) > 0 or (isinstance(first, list | tuple) and bool(first) and np.ndim(first[0]) > 0)
@@ -137,4 +139,4 @@ def split_records(name: str, value: Any) -> tuple[Any, bool]:
     if not 1 <= array.ndim <= 3 or not len(array):
         expected = "(samples, channels) or (records, samples, channels)"
         raise ValueError(f"{name} has shape {array.shape}, expected {expected}")
-    return (array, True) if array.ndim == 3 else (array.reshape(1, len(array), array[0].size), False)
+    return (array, True) if array.ndim == 3 else (array.reshape(1, len(array), array.size // len(array)), False)

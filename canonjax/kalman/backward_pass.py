@@ -9,9 +9,9 @@ from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.doubt import Doubt
-from canonjax.kalman.kernel import row, times, with_rows
-from canonjax.kalman.passes import Kind, State, as_kernel, packed, system_from, transition, unpacked
-from canonjax.kalman.products import product, symmetric_sum
+from canonjax.kalman.kernel import row, times
+from canonjax.kalman.passes import Kind, State, as_kernel, packed, transition, unpacked, unpacked_system, with_entries
+from canonjax.kalman.products import entrywise, product, symmetric_sum
 from canonjax.kalman.segment import filled, unexplained
 from canonjax.kalman.settled import SETTLED, lengthened
 from canonjax.linalg import symmetric
@@ -30,9 +30,9 @@ class Adjoint(NamedTuple):
 
 @functools.cache
 def backward_pass(kind: Kind, wanted: Callable) -> Callable:
-    """(matrices, packed [adjoint, doubt], the filter's rows, *its slots) -> (packed [adjoint, doubt], rows, *slots).
+    """(packed [adjoint, doubt, theta, noise], *the forward pass's tables) -> (packed [adjoint, doubt], rows, slots).
 
-    The rows are the means. The slots are the states' cov and lag_cov, or for `filled` the outputs' cov.
+    A row is the mean. A slot is the states' [cov, lag_cov], or for `filled` the outputs' cov.
     """
     return as_kernel(lambda *arguments: _Smoother(kind, wanted, *arguments).run(), kind, wanted is filled)
 
@@ -50,35 +50,37 @@ class _Step(NamedTuple):
 
 
 class _Smoother:
-    def __init__(self, kind: Kind, wanted: Callable, matrices: Array, vector: Array, *passed: Array) -> None:
-        n = self.n = kind.n
-        self.m, self.fills, self.system = kind.m, wanted is filled, system_from(matrices, n)
-        self.filter_rows, self.covariances, self.gains, *self.responses = passed
-        self.times_columns = times(self.system.theta[:, :n])
+    def __init__(self, kind: Kind, wanted: Callable, vector: Array, *passed: Array) -> None:
+        n = kind.n
+        self.n, self.m, self.fills = n, kind.m, wanted is filled
+        self.filter_rows, self.filter_slots, self.responses = passed
         at, *start, rest = unpacked(vector, (), (), (), (n,), (n, n), (n, n))
         self.start = Adjoint(at.astype(int), *start)
-        self.doubt = Doubt.unpacked(rest, n)[0] if kind.doubtful else None
+        self.doubt, rest = Doubt.unpacked(rest, n) if kind.doubtful else (None, rest)
+        self.system = unpacked_system(rest, kind)[0]
+        self.times_columns = times(self.system.theta[:, :n])
         # The doubt was apart in the rows before this one.
         self.joined = 0 if self.doubt is None else jnp.maximum(self.doubt.samples - self.start.origin, 0).astype(int)
 
     def run(self) -> tuple:
         size, count = (self.m, 1) if self.fills else (self.n, 2)
-        state = State.blank(self.start, (len(self.filter_rows), size + 1), len(self.gains), [(size, size)] * count)
+        rows, slots = jnp.zeros((len(self.filter_rows), size + 1)), jnp.zeros((len(self.filter_slots), count * size**2))
+        state = State(self.start, 0, rows, slots)
         state = lax.while_loop(lambda state: (state.progress.at > self.joined) & state.has_room(), self.turn, state)
         state, doubt = (state, None) if self.doubt is None else self.with_doubt(state, self.doubt)
-        return packed(state.progress, doubt), *state.rows, *state.slots
+        return packed(state.progress, doubt), state.rows, state.slots
 
     def turn(self, state: State) -> State:
         later, step = state.progress, self.step(state.progress)
         run = lengthened(later.run, later.W, step.W, 0.0, lambda: step.A)
-        slots = with_rows(state.slots, state.slot, step.matrices)
+        slots = with_entries(state.slots, state.slot, step.matrices)
         times_K, times_P = times(step.Kt.T), times(step.P)
 
         def move(now: tuple) -> tuple:
             k, r, rows = now[0] - 1, now[1], now[3]
             x, weighted, repeats = self.filter_row(k)[:3]
             r, mean = self.sample(k, x, weighted - times_K(r), r, times_P)
-            return k, r, repeats[0] > 0, with_rows(rows, k, [jnp.hstack([mean, state.slot])])
+            return k, r, repeats[0] > 0, with_entries(rows, k, [jnp.hstack([mean, state.slot])])
 
         def shares_gain(now: tuple) -> Array:
             return (now[0] == later.at) | ((run == SETTLED) & (now[0] > 0) & now[2])
@@ -97,10 +99,11 @@ class _Smoother:
 
     def step(self, later: Adjoint) -> _Step:
         H, k = self.system.H, later.at - 1
-        P, (Kt, kept) = self.filter_slot(self.covariances, k), jnp.split(self.filter_slot(self.gains, k), [self.n], 1)
+        shapes = (self.n, self.n), H.shape, (self.m, self.m) if self.fills else H.shape
+        P, Kt, kept, _ = unpacked(self.filter_slot(self.filter_slots, k), *shapes)
         A, weight_H = transition(self.system, Kt), product(kept, H) if self.fills else kept
         carried = product(later.W, A)
-        W, onward = symmetric_sum(product(H.T, weight_H), (A.T, carried)), A - product(later.P, carried)
+        W, onward = symmetric_sum(product(H.T, weight_H), (A.T, carried)), entrywise(jnp.subtract, A, product(later.P, carried))
         if self.fills:
             missing = jnp.isnan(self.filter_row(k)[3][: self.m])
             cov = unexplained(self.system, P, Kt.T, kept, later.W)[0]
@@ -131,12 +134,12 @@ class _Smoother:
 
     def doubt_turn(self, state: State, doubt: Doubt) -> State:
         later, step, k = state.progress, self.step(state.progress), state.progress.at - 1
-        response, (x, weighted, *_) = self.filter_slot(self.responses[0], k), self.filter_row(k)
+        response, (x, weighted, *_) = self.filter_slot(self.responses, k).reshape(self.n, -1), self.filter_row(k)
         moved = doubt.shift @ response
         output_slopes = weighted - step.weight_H @ moved - step.Kt @ later.r
         r, mean = self.sample(k, x + moved, output_slopes, later.r, lambda r: r @ step.P)
-        rows = with_rows(state.rows, k, [jnp.hstack([mean, state.slot])])
-        slots = with_rows(state.slots, state.slot, self.widened(later, step, product(doubt.root, response)))
+        rows = with_entries(state.rows, k, [jnp.hstack([mean, state.slot])])
+        slots = with_entries(state.slots, state.slot, self.widened(later, step, product(doubt.root, response)))
         return State(later._replace(at=k, r=r, W=step.W, P=step.P), state.slot + 1, rows, slots)
 
     def widened(self, later: Adjoint, step: _Step, spread: Array) -> list[Array]:

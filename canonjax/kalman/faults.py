@@ -1,5 +1,7 @@
 """Why a model has no steady state, or a record no likelihood, in words."""
 
+import math
+
 import numpy as np
 
 from canonjax.arrays import Array
@@ -25,7 +27,12 @@ def why_no_steady_state(system: System) -> str:
     return f"the model has no steady state: {_SINGULAR}"
 
 
-def why_no_likelihood(system: System) -> str:
+def require_finite(loglik: float, system: System) -> None:
+    if not math.isfinite(loglik):
+        raise ValueError(_why_no_likelihood(system))
+
+
+def _why_no_likelihood(system: System) -> str:
     if (pole := hidden_pole(system)) is not None and abs(pole) > 1 + 1e-4:
         return f"the filter overflows: the outputs do not show the mode at {pole:.4g}, so (F, H) is not detectable"
     if len(_directions(system.noise[system.order :, system.order :])) == len(system.H):

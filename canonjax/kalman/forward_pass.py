@@ -11,9 +11,9 @@ from jax import lax
 from canonjax.arrays import Array
 from canonjax.kalman.doubt import Doubt
 from canonjax.kalman.faults import is_singular
-from canonjax.kalman.kernel import row, times, with_rows
-from canonjax.kalman.passes import Kind, State, as_kernel, packed, room_for, system_from, transition, unpacked
-from canonjax.kalman.products import product, symmetric_sum
+from canonjax.kalman.kernel import row, times
+from canonjax.kalman.passes import Kind, State, as_kernel, packed, room_for, transition, unpacked, unpacked_system, with_entries
+from canonjax.kalman.products import entrywise, product, symmetric_sum
 from canonjax.kalman.segment import filled, filtered
 from canonjax.kalman.settled import SETTLED, lengthened
 from canonjax.kalman.wide import update_wide
@@ -30,17 +30,17 @@ class Progress(NamedTuple):
 
 @functools.cache
 def forward_pass(kind: Kind, wanted: Callable | None) -> Callable:
-    """(matrices, packed [progress, doubt, z]) -> (packed [progress, doubt], rows, *slots).
+    """packed [progress, doubt, theta, noise, z] -> (packed [progress, doubt], rows, slots, the doubt's responses).
 
     The samples are z = [y, u], with NaN where y is missing. There is a doubt only if the kind has one.
 
-    wanted     a row                                       slots
+    wanted     a row                                       a slot
     None       none                                        none
-    filtered   [mean, x, e]                                cov, P
-    smoothed   [x, weight e, whether the gain repeats]     P, [K', weight H], any doubt's response
-    filled     the same, and z                             P, [K', weight], any doubt's response
+    filtered   [mean, x, e]                                [cov, P]
+    smoothed   [x, weight e, whether the gain repeats]     [P, K', weight H], and one of the responses
+    filled     the same, and z                             [P, K', weight], and one of the responses
     """
-    return as_kernel(lambda *arguments: _Filter(kind, wanted, *arguments).run(), kind, wanted is filled)
+    return as_kernel(lambda vector: _Filter(kind, wanted, vector).run(), kind, wanted is filled)
 
 
 class _Update(NamedTuple):
@@ -57,33 +57,35 @@ class _Update(NamedTuple):
 
 
 class _Filter:
-    def __init__(self, kind: Kind, wanted: Callable | None, matrices: Array, vector: Array) -> None:
+    def __init__(self, kind: Kind, wanted: Callable | None, vector: Array) -> None:
         self.n, self.m, self.wanted = kind.n, kind.m, wanted
         self.update = self.wide_update if kind.wide else self.dense_update
-        self.system = system_from(matrices, kind.n)
-        self.transposed = lax.optimization_barrier(self.system.theta.T)
-        self.times_theta = times(self.transposed)
         left, *start, rest = unpacked(vector, (), (), (), (kind.n,), (kind.n, kind.n))
         self.start = Progress(left.astype(int), *start)
         self.doubt, rest = Doubt.unpacked(rest, kind.n) if kind.doubtful else (None, rest)
-        self.z = rest.reshape(-1, self.m + self.system.B.shape[1])
+        self.system, rest = unpacked_system(rest, kind)
+        self.z = rest.reshape(-1, kind.m + kind.r)
+        self.transposed = lax.optimization_barrier(self.system.theta.T)
+        self.times_theta = times(self.transposed)
         self.least_left = jnp.maximum(self.start.left - len(self.z), 0)
 
     def run(self) -> tuple:
-        state, doubt = self.blank_state(), self.doubt
+        state, doubt, responses = self.blank_state(), self.doubt, None
         if doubt is not None:
-            state, doubt = self.narrow(state, doubt)
+            state, doubt, responses = self.narrow(state, doubt)
         state = lax.while_loop(self.goes_on, self.turn, state)
-        return packed(state.progress, doubt), *state.rows, *state.slots
+        return packed(state.progress, doubt), state.rows, state.slots, responses
 
     def blank_state(self) -> State:
         n, m, (samples, channels) = self.n, self.m, self.z.shape
-        width, slots = 2 * n + m + 1, [(n, n)] * 2 if self.wanted else []
-        if self.wanted not in (None, filtered):
+        if not self.wanted:
+            return State(self.start)
+        width, numbers = 2 * n + m + 1, 2 * n * n
+        if self.wanted is not filtered:
             width = n + m + 2 + channels * (self.wanted is filled)
-            slots = [(n, n), (m, n + (m if self.wanted is filled else n))] + [(n, n)] * (self.doubt is not None)
-        room = room_for(samples, max(n * n, m * (m if self.wanted is filled else n)))
-        return State.blank(self.start, (samples, width), room, slots)
+            numbers = n * n + m * n + m * (m if self.wanted is filled else n)
+        room = room_for(samples, max(numbers, 2 * n * n))
+        return State(self.start, 0, jnp.zeros((samples, width)), jnp.zeros((room, numbers)))
 
     def goes_on(self, state: State) -> Array:
         return (state.progress.left > self.least_left) & state.has_room()
@@ -98,17 +100,16 @@ class _Filter:
         repeats = complete & (run == SETTLED)
         run = jnp.where(complete, run, -1)
         run = lengthened(run, P, update.following, floor, lambda: transition(self.system, update.Kt))
-        matrices = self.matrices(P, update)
-        slots = with_rows(state.slots[: len(matrices)], state.slot, matrices) + state.slots[len(matrices) :]
+        slots = with_entries(state.slots, state.slot, self.matrices(P, update))
         k, x, loglik, rows = self.means(state, update, repeats, run == SETTLED)
-        P = jnp.where(run == SETTLED, P, update.following)
+        P = lax.cond(run == SETTLED, lambda: P, lambda: update.following)
         return State(Progress(self.start.left - k, run, loglik, x, P), state.slot + 1, rows, slots)
 
     def matrices(self, P: Array, update: _Update) -> list[Array]:
         if self.wanted is filtered:
             return [symmetric_sum(P, taken=(product(self.system.H, P).T, update.correction)), P]
         kept = update.weight if self.wanted is filled else update.weight_H
-        return [P, jnp.hstack([update.Kt, kept])] if self.wanted else []
+        return [P, update.Kt, kept] if self.wanted else []
 
     def means(self, state: State, update: _Update, repeats: Array, settled: Array) -> Any:
         first, cost = self.start.left - state.progress.left, _constant_cost(update)
@@ -116,7 +117,7 @@ class _Filter:
         def step(now: tuple) -> tuple:
             k, x, loglik, rows = now
             x_next, e, weighted, vectors = self.sample(k, x, update, repeats | (k > first))
-            rows = with_rows(rows, k, [jnp.hstack([*vectors, state.slot])] if rows else [])
+            rows = with_entries(rows, k, [jnp.hstack([*vectors, state.slot])] if self.wanted else [])
             return k + 1, x_next, loglik - (cost + (weighted * e).sum()) / 2, rows
 
         def shares_gain(now: tuple) -> Array:
@@ -136,31 +137,37 @@ class _Filter:
             return x_next + push, e, weighted, [x + correction, x, y - y_expected]
         return x_next + push, e, weighted, [x, weighted, repeats] + [z] * (self.wanted is filled)
 
-    def narrow(self, state: State, doubt: Doubt) -> tuple[State, Doubt]:
+    def narrow(self, state: State, doubt: Doubt) -> tuple[State, Doubt, Array]:
         """Take the samples that a doubt stays apart for, and then let it join the state."""
+        responses = None if self.wanted in (None, filtered) else jnp.zeros((len(state.slots), self.n**2))
         was_apart = doubt.apart
-        state, doubt = lax.while_loop(lambda now: now[1].apart & self.goes_on(now[0]), self.doubt_turn, (state, doubt))
+        state, doubt, responses = lax.while_loop(
+            lambda now: now[1].apart & self.goes_on(now[0]), lambda now: self.doubt_turn(*now), (state, doubt, responses)
+        )
         x, P = state.progress.x, state.progress.P
         x, P = lax.cond(was_apart & ~doubt.apart, lambda: doubt.added_to(x, P, doubt.response), lambda: (x, P))
-        return state._replace(progress=state.progress._replace(x=x, P=P)), doubt
+        return state._replace(progress=state.progress._replace(x=x, P=P)), doubt, responses
 
-    def doubt_turn(self, now: tuple[State, Doubt]) -> tuple[State, Doubt]:
-        ((left, run, loglik, x, P), slot, rows, slots), before = now
+    def doubt_turn(self, state: State, before: Doubt, responses: Array) -> tuple[State, Doubt, Array]:
+        (left, run, loglik, x, P), slot, rows, slots = state
         k, response = self.start.left - left, before.response
         update = self.update(P, self.seen(k))
         x_next, e, _, vectors = self.sample(k, x, update, False)
         moved, reach = jnp.split(product(response, self.transposed[: self.n]), [self.n], 1)
         doubt, cost = before.informed(reach, update.weight, e)
+        matrices = self.matrices(P, update)
+        if self.wanted is filtered:
+            mean, cov = doubt.added_to(vectors[0], matrices[0], response - product(reach, update.correction))
+            x, P = before.added_to(x, P, response)
+            vectors, matrices = [mean, x, vectors[2] - before.shift @ reach], [cov, P]
+        elif self.wanted:
+            responses = with_entries(responses, slot, [response])
         if self.wanted:
-            matrices = [*self.matrices(P, update), response]
-            if self.wanted is filtered:
-                mean, cov = doubt.added_to(vectors[0], matrices[0], response - product(reach, update.correction))
-                x, P = before.added_to(x, P, response)
-                vectors, matrices = [mean, x, vectors[2] - before.shift @ reach], [cov, P]
-            rows, slots = with_rows(rows, k, [jnp.hstack([*vectors, slot])]), with_rows(slots, slot, matrices)
+            rows, slots = with_entries(rows, k, [jnp.hstack([*vectors, slot])]), with_entries(slots, slot, matrices)
         doubt = doubt._replace(response=moved - product(reach, update.Kt))
+        doubt = doubt._replace(apart=(left > 1) & doubt.exceeds(update.following))
         progress = Progress(left - 1, run, loglik - (_constant_cost(update) + cost) / 2, x_next, update.following)
-        return State(progress, slot + 1, rows, slots), doubt._replace(apart=(left > 1) & doubt.exceeds(progress.P))
+        return State(progress, slot + 1, rows, slots), doubt, responses
 
     def dense_update(self, P: Array, seen: Array) -> _Update:
         """`system.predict` in the products that suit a kernel."""
@@ -172,10 +179,9 @@ class _Filter:
         logdet = jnp.where(is_singular(weight, jnp.diagonal(Sigma_e)).any(), jnp.nan, logdet)
         Kt, correction = product(weight, cross), product(weight, product(system.H, P))
         following = symmetric_sum(system.noise[:n, :n], (system.F, P, self.transposed[:n, :n]), (cross.T, Kt))
-        times_all = times(jnp.hstack([Kt, weight] + [correction] * (self.wanted is filtered)))
 
         def respond(e: Array) -> list[Array]:
-            return jnp.split(times_all(e), [n, n + m])
+            return [e @ Kt, e @ weight, e @ correction]
 
         return _Update(seen, Kt, weight, product(weight, system.H), correction, respond, logdet, following)
 

@@ -40,7 +40,7 @@ def rts_smoother(model: Model, y: Any, u: Any = None, *, parallel: bool | None =
     solution = solve(observed, smoothed, parallel, several=records.several)
     mean, cov, lag_cov = solution.moments
     if isinstance(lag_cov, Repeats):
-        lag_cov = Repeats(lag_cov.length - 1, lag_cov.parts)
+        lag_cov = lag_cov._replace(length=lag_cov.length - 1)
     else:
         lag_cov = each(lambda lagged: lagged[..., :-1, :, :], lag_cov)
     return Smoothed(mean, cov, lag_cov, solution.loglik, observed, axes=Axes.of(records))

@@ -108,7 +108,8 @@ def observe(model: Model, records: Records, own: bool = False) -> Observed:
     """With `own`, the result shares no memory with the user's records."""
     (_, y_offset, u_offset, delay, _), y, u = parts_of(model), records.y, records.u
     if own or y_offset is not None:
-        y = each(lambda y: y - (0.0 if y_offset is None else y_offset), y)
+        offset = 0.0 if y_offset is None else y_offset
+        y = [record - offset for record in y] if isinstance(y, list) else y - offset
     if delay:
         u = each(lambda u: driving_inputs(u, u_offset, delay), u)
     return Observed(model, y, u)

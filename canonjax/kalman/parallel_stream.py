@@ -1,6 +1,5 @@
 """One record of known numbers by the parallel-in-time recursions, in segments of a few fixed sizes."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,7 +7,9 @@ import numpy as np
 
 from canonjax.arrays import Array
 from canonjax.compiling import compiled, small_jit
+from canonjax.kalman.faults import require_finite
 from canonjax.kalman.parallel import PARALLEL
+from canonjax.kalman.prior import Start
 from canonjax.kalman.scan import Forward
 from canonjax.kalman.segment import Ending, Segment, Solution, filtered, run_backward, run_forward
 from canonjax.kalman.system import System
@@ -23,9 +24,9 @@ class _Scanned(NamedTuple):
     passed: Forward
 
 
-def in_segments(system: System, y: np.ndarray, u: np.ndarray, wanted: Callable | None) -> Solution:
+def in_segments(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None) -> Solution:
     loglik, kept, moments = 0.0, [], []
-    for scanned, ending in _segments(system, y, u):
+    for scanned, ending in _segments(start.system, y, u):
         loglik += ending.loglik
         if wanted is filtered:
             moments.append(_trimmed(_filtered(*scanned), scanned.data))
@@ -44,9 +45,8 @@ def _segments(system: System, y: np.ndarray, u: np.ndarray) -> Iterator[tuple[_S
             scanned, ending = _scan(system, y, u, _size(len(y), len(system.noise)))
         else:
             scanned, ending = _scan_until_narrow(system, y, u)
+        require_finite(ending.loglik, system)
         yield scanned, ending
-        if not math.isfinite(ending.loglik):
-            return
         system = system._replace(x0=ending.x, P0=ending.P, widening=None)
         y, u = y[scanned.data.length :], u[scanned.data.length :]
 

@@ -14,14 +14,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from canonjax.arrays import Array, namespace
 from canonjax.kalman.kernel import kernel
-from canonjax.kalman.products import BAND, product
+from canonjax.kalman.products import BAND, entrywise, product
 from canonjax.kalman.system import System
 
 # Tuning: the most numbers in one stack of slots, which should stay in the cache, and the fewest slots.
-_SLOT_NUMBERS = 1 << 17
+_SLOT_NUMBERS = 1 << 18
 _FEWEST_SLOTS = 32
 
 
@@ -30,25 +31,30 @@ class Kind(NamedTuple):
 
     n: int
     m: int
+    r: int
     wide: bool  # see `wide.is_wide`
     doubtful: bool  # whether a `Doubt` is carried
 
 
 class State(NamedTuple):
-    """Of a pass's loop."""
+    """Of a pass's loop. Where nothing is wanted, it has no rows and no slots."""
 
     progress: Any
-    slot: Any
-    rows: tuple[Array, ...]
-    slots: tuple[Array, ...]
-
-    @classmethod
-    def blank(cls, progress: Any, rows: tuple[int, int], room: int, slots: Sequence[tuple[int, int]]) -> "State":
-        stacks = tuple(jnp.zeros((room, *shape)) for shape in slots)
-        return cls(progress, 0, (jnp.zeros(rows),) if slots else (), stacks)
+    slot: Any = 0
+    rows: Array = None
+    slots: Array = None
 
     def has_room(self) -> Any:
-        return self.slot < len(self.slots[0]) if self.slots else True
+        return self.slots is None or self.slot < len(self.slots)
+
+
+def with_entries(table: Array, k: Array, parts: Sequence[Any]) -> Array:
+    """The table with these arrays' entries laid end to end in its row k."""
+    column = 0
+    for part in parts:
+        table = lax.dynamic_update_slice(table, part.reshape(1, -1), (k, column), allow_negative_indices=False)
+        column += part.size
+    return table
 
 
 def room_for(samples: int, numbers: int) -> int:
@@ -61,18 +67,16 @@ def as_kernel(function: Callable, kind: Kind, squares_outputs: bool) -> Callable
     return kernel(function, kind.n, kind.n if kind.wide and kind.n <= BAND and not squares_outputs else kind.m)
 
 
-def matrices_of(system: System) -> np.ndarray:
-    return np.hstack([system.noise, system.theta])
-
-
-def system_from(matrices: Array, n: int) -> System:
-    noise, theta = jnp.split(matrices, [len(matrices)], 1)
-    return System(theta, noise, np.zeros(n), None, None)
+def unpacked_system(vector: Array, kind: Kind) -> tuple[System, Array]:
+    """From packed [theta, noise, whatever follows]."""
+    n, m, r = kind.n, kind.m, kind.r
+    theta, noise, rest = unpacked(vector, (n + m, n + r), (n + m, n + m))
+    return System(theta, noise, np.zeros(n), None, None), rest
 
 
 def transition(system: System, Kt: Array) -> Array:
     """A = F - K H. The gain is kept transposed, since vectors multiply faster from the left."""
-    return system.F - product(Kt.T, system.H)
+    return entrywise(jnp.subtract, system.F, product(Kt.T, system.H))
 
 
 def packed(*parts: Any) -> Array:

@@ -11,7 +11,7 @@ from canonjax.devices import on_host
 from canonjax.kalman.doubt import Doubt
 from canonjax.kalman.faults import hidden_pole, is_singular, why_no_steady_state
 from canonjax.kalman.forward_pass import Progress
-from canonjax.kalman.passes import Kind, matrices_of, packed
+from canonjax.kalman.passes import Kind, packed
 from canonjax.kalman.riccati import steady_gain
 from canonjax.kalman.roots import root
 from canonjax.kalman.settled import SETTLED
@@ -25,8 +25,8 @@ class Start(NamedTuple):
 
     system: System  # with its P0 filled in
     kind: Kind
-    matrices: np.ndarray  # the forward pass's first arguments
-    progress: np.ndarray
+    progress: np.ndarray  # packed [progress, doubt], as the forward pass takes them
+    matrices: np.ndarray  # packed [theta, noise]
 
 
 def with_prior(system: System) -> System:
@@ -67,9 +67,9 @@ def known_start(system: System) -> Start:
         system = system._replace(P0=np.asarray(started.P0), widening=widening if widening.any() else None)
     if system.widening is not None:
         doubt = Doubt.of(system, np.asarray(_root(system.widening)))
-    kind = Kind(system.order, len(system.H), is_wide(system), doubt is not None)
+    kind = Kind(system.order, *system.D.shape, is_wide(system), doubt is not None)
     progress = Progress(0, SETTLED if settled else 0, 0.0, system.x0, system.P0)
-    return Start(system, kind, matrices_of(system), packed(progress, doubt))
+    return Start(system, kind, packed(progress, doubt), packed(system.theta, system.noise))
 
 
 def _is_stable(A: np.ndarray) -> bool:

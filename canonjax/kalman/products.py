@@ -2,9 +2,11 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from canonjax.arrays import Array
 from canonjax.kalman import kernel
@@ -28,13 +30,29 @@ def symmetric_sum(base: Array, added: Sequence[Array] = (), taken: Sequence[Arra
 
     def band(rows: slice) -> Array:
         total = base[rows]
-        for sign, factors in ((1, added), (-1, taken)):
+        for combine, factors in ((jnp.add, added), (jnp.subtract, taken)):
             if factors:
-                total += sign * product(factors[0][rows], *factors[1:])
+                total = entrywise(combine, total, product(factors[0][rows], *factors[1:]))
         return total
 
     height = BAND if len(base) <= _LONGEST_SIDE else len(base)
-    return symmetric(jnp.concatenate([band(rows) for rows in _bands(len(base), height)]))
+    return _unfused(symmetric, jnp.concatenate([band(rows) for rows in _bands(len(base), height)]))
+
+
+def entrywise(function: Callable, *matrices: Array) -> Array:
+    """The function of matrices of one shape. XLA takes short rows entry by entry, so these are laid end to end."""
+    if _is_padded(matrices[0].shape[1]) or matrices[0].shape[1] > BAND or matrices[0].size < 32:
+        return function(*matrices)
+    return _unfused(function, *map(jnp.ravel, matrices)).reshape(matrices[0].shape)
+
+
+def _unfused(function: Callable, *arrays: Array) -> Array:
+    """Worked out once, on its own, and in these shapes. The mark changes no result."""
+    return set_xla_metadata(jax.jit(lambda *arrays: function(*arrays))(*arrays), inlineable="false")
+
+
+def _is_padded(width: int) -> bool:
+    return width > 12 and width % 4 > 0
 
 
 def _padded_product(a: Array, b: Array) -> Array:
@@ -42,7 +60,7 @@ def _padded_product(a: Array, b: Array) -> Array:
     a, width = a[:, : len(b)], b.shape[1]
     if width > _LONGEST_SIDE or min(a.shape) > _LONGEST_SIDE:
         return kernel.product(a, b)
-    if width > 12 and width % 4:
+    if _is_padded(width):
         b = jnp.pad(b, ((0, 0), (0, -width % 8)))
 
     def band(rows: slice) -> Array:

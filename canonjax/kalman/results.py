@@ -78,7 +78,7 @@ class _WrittenWhenRead:
 
 def _std(cov: Any) -> Any:
     if isinstance(cov, Repeats):
-        return cov.mapped(_std)
+        return np.sqrt(np.maximum(cov.diagonals(), 0.0))
     xp = namespace(cov)
     return each(lambda cov: xp.sqrt(xp.maximum(xp.diagonal(cov, axis1=-2, axis2=-1), 0.0)), cov)
 

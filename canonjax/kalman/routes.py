@@ -5,7 +5,6 @@ Under jit, vmap or grad each record is one segment. Known numbers go as a stream
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ import numpy as np
 from canonjax.arrays import Array, is_traced, namespace
 from canonjax.devices import on_host, platform
 from canonjax.kalman.branching import seldom
-from canonjax.kalman.faults import why_no_likelihood
+from canonjax.kalman.faults import require_finite
 from canonjax.kalman.loops import SEQUENTIAL, Scans, scans_for
 from canonjax.kalman.moments import written
 from canonjax.kalman.observed import Observed, parts_of, per_model
@@ -56,7 +55,7 @@ def solve(
         start = _start_of(observed.model)
         if several:
             return _joined(observed.y, list(_known_parts(start, observed, wanted, bool(parallel))))
-        return _alone(start, observed.y[0], observed.u[0], wanted, bool(parallel))
+        return (in_segments if parallel else streamed)(start, observed.y[0], observed.u[0], wanted)
 
 
 def _joined(y: Any, parts: list[tuple[Any, Solution]]) -> Solution:
@@ -85,24 +84,13 @@ def _by_length(y: Any) -> dict[int, np.ndarray]:
     return {size: np.flatnonzero(sizes == size) for size in set(sizes.tolist())}
 
 
-def _alone(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None, parallel: bool) -> Solution:
-    solution = in_segments(start.system, y, u, wanted) if parallel else streamed(start, y, u, wanted)
-    _require_finite(solution.loglik, start.system)
-    return solution
-
-
-def _require_finite(loglik: float, system: System) -> None:
-    if not math.isfinite(loglik):
-        raise ValueError(why_no_likelihood(system))
-
-
 def _known_parts(
     start: Start, observed: Observed, wanted: Callable | None, parallel: bool
 ) -> Iterator[tuple[Any, Solution]]:
     for size, rows in _by_length(observed.y).items() if len(observed.y) >= _MANY else [(0, np.arange(len(observed.y)))]:
         if len(rows) < _MANY or size > _SHORT or parallel:
             for i in rows:
-                loglik, x, P, moments = _alone(start, observed.y[i], observed.u[i], wanted, parallel)
+                loglik, x, P, moments = (in_segments if parallel else streamed)(start, observed.y[i], observed.u[i], wanted)
                 yield [i], Solution(loglik, x[None], P[None], [written(part)[None] for part in moments])
             continue
         fitting = max(_BATCH // (size * len(start.matrices) ** 2), 1)
@@ -111,7 +99,7 @@ def _known_parts(
             data = _segments(observed, np.resize(batch, count), size)
             ending, moments = jax.tree.map(np.asarray, _whole(start.system, data, wanted, scans_for(start.kind.wide)))
             loglik, x, P = (part[: len(batch)] for part in (ending.loglik, ending.x, ending.P))
-            _require_finite(loglik.sum(), start.system)
+            require_finite(loglik.sum(), start.system)
             yield batch, Solution(loglik.sum(), x, P, [part[: len(batch), : data.length.max()] for part in moments])
 
 

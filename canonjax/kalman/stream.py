@@ -3,18 +3,18 @@
 Pieces have two fixed sizes, so a new length seldom compiles, and the likelihood needs no memory for each sample.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from canonjax.arrays import Array
 from canonjax.kalman.backward_pass import backward_pass
+from canonjax.kalman.faults import require_finite
 from canonjax.kalman.forward_pass import forward_pass
 from canonjax.kalman.moments import Moments
 from canonjax.kalman.prior import Start
-from canonjax.kalman.segment import Solution, filtered
+from canonjax.kalman.segment import Solution, filled, filtered
 
 # Tuning: a piece has enough work for a call, and its rows stay in the cache. A short record gets the shortest piece.
 _PIECE_NUMBERS = 1 << 16
@@ -22,88 +22,83 @@ _SHORTEST_PIECE, _LONGEST_PIECE = 128, 4096
 _SHELF_NUMBERS = 1 << 23
 
 
-class _Piece(NamedTuple):
-    at: int  # its first sample
-    samples: int
-    progress: np.ndarray  # packed, at its end
-    passed: Sequence[Array]  # the forward pass's rows and slots
-
-
 def streamed(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None) -> Solution:
     """The record's solution. Its covariances may be `Repeats`."""
-    n, moments, kept = start.kind.n, Moments(len(y)), _Shelf()
-    for piece in _forward(start, y, u, wanted):
-        if wanted is filtered:
-            moments.add(piece.at, np.asarray(piece.passed[0])[: piece.samples], piece.passed[1:])
-        elif wanted:
-            kept.add(piece)
-    ending, found = piece.progress, []
-    if wanted and math.isfinite(ending[2]):
-        if wanted is not filtered:
-            _backward(start, kept.pieces, wanted, moments)
-        rows, matrices = moments.rows, moments.matrices()
-        if wanted is filtered:
-            found = [rows[:, :n], matrices[0], rows[:, n : 2 * n], matrices[1], rows[:, 2 * n : -1]]
-        else:
-            found = [rows[:, :-1], *matrices]
+    n, m, found = start.kind.n, start.kind.m, []
+    if not wanted:
+        ending = _forward(start, y, u, None, None)
+    elif wanted is filtered:
+        moments = Moments(len(y), (2, n, n))
+        ending = _forward(start, y, u, wanted, lambda span, rows, slots, _: moments.add(span, rows[: len(span)], slots))
+        rows, (cov, P) = moments.rows, moments.matrices()
+        found = [rows[:, :n], cov, rows[:, n : 2 * n], P, rows[:, 2 * n : -1]]
+    else:
+        shelf, moments = _Shelf(len(y)), Moments(len(y), (1, m, m) if wanted is filled else (2, n, n))
+        ending = _forward(start, y, u, wanted, shelf.add)
+        _backward(start, ending, shelf.pieces, wanted, moments)
+        found = [moments.rows[:, :-1], *moments.matrices()]
     return Solution(ending[2], ending[3 : 3 + n], ending[3 + n : 3 + n + n * n].reshape(n, n), found)
 
 
-def _forward(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None) -> Iterator[_Piece]:
+def _forward(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None, take: Any) -> np.ndarray:
+    """Gives each piece's samples and tables to `take`, and returns the packed progress at the end."""
     (N, m), r, progress = y.shape, u.shape[1], start.progress
     forward, at, size = forward_pass(start.kind, wanted), 0, _SHORTEST_PIECE
     if size < N:
         size = max(min(_PIECE_NUMBERS // (2 * start.kind.n + m), _LONGEST_PIECE), size)
-    while at < N and math.isfinite(progress[2]):
-        vector = np.zeros(len(progress) + size * (m + r))
-        vector[: len(progress)], vector[0] = progress, N - at
-        z = vector[len(progress) :].reshape(size, m + r)
+    vector = np.concatenate([progress, start.matrices, np.zeros(size * (m + r))])
+    vector[0], z = N, vector[-size * (m + r) :].reshape(size, m + r)
+    while True:
         z[: N - at, :m] = y[at : at + size]
         if r:
             z[: N - at, m:] = u[at : at + size]
-        progress, *passed = forward(start.matrices, vector)
+        progress, rows, slots, responses = forward(vector)
         progress = np.asarray(progress)
+        require_finite(progress[2], start.system)
         end = N - int(progress[0])
-        yield _Piece(at, end - at, progress, passed)
-        at = end
+        if take:
+            take(range(at, end), np.asarray(rows), slots, responses)
+        if end == N:
+            return progress
+        vector[: len(progress)], at = progress, end
 
 
-def _backward(start: Start, pieces: list[_Piece], wanted: Callable, moments: Moments) -> None:
+def _backward(start: Start, ending: np.ndarray, pieces: list[tuple], wanted: Callable, moments: Moments) -> None:
     n, backward = start.kind.n, backward_pass(start.kind, wanted)
-    # The adjoint takes the place of the progress, before any doubt.
-    vector = np.concatenate([np.zeros(3 + n + 2 * n * n), pieces[-1].progress[3 + n + n * n :]])
+    # The adjoint takes the place of the progress.
+    vector = np.concatenate([np.zeros(3 + n + 2 * n * n), ending[3 + n + n * n :], start.matrices])
     while pieces:
-        at, samples, _, passed = pieces.pop()
-        while samples:
-            vector[0], vector[1] = samples, at
-            vector, rows, *slots = backward(start.matrices, vector, *passed)
-            vector = np.array(vector)
-            reached = int(vector[0])
-            moments.add(at + reached, np.asarray(rows)[reached:samples], slots)
-            samples = reached
+        span, *tables = pieces.pop()
+        while span:
+            vector[0], vector[1] = len(span), span.start
+            adjoint, rows, slots = backward(vector, *tables)
+            adjoint = np.asarray(adjoint)
+            vector[: len(adjoint)], reached = adjoint, int(adjoint[0])
+            moments.add(span[reached:], np.asarray(rows)[reached : len(span)], slots)
+            span = span[:reached]
 
 
 class _Shelf:
-    """Keeps the forward pass's pieces for the backward pass."""
+    """Keeps the forward pass's tables for the backward pass. JAX's memory has small pages, which are slow to touch."""
 
-    def __init__(self) -> None:
-        self.pieces: list[_Piece] = []
-        self.free: Any = ()
+    def __init__(self, length: int) -> None:
+        self.length, self.free = length, np.empty(0)
+        self.pieces: list[tuple] = []
 
-    def add(self, piece: _Piece) -> None:
-        if piece.progress[0]:
-            rows, *slots = map(np.asarray, piece.passed)
-            used, left = int(rows[piece.samples - 1, -1]) + 1, piece.progress[0] / piece.samples
-            passed = [self._copy(rows, piece.samples, left), *(self._copy(stack, used, left) for stack in slots)]
-            piece = piece._replace(progress=None, passed=passed)
-        self.pieces.append(piece)
+    def add(self, span: range, rows: np.ndarray, slots: Array, responses: Array) -> None:
+        if responses is not None and self.pieces and not np.asarray(responses)[0].any():
+            responses = self.pieces[-1][-1]  # the doubt has joined P, so any will do
+        if span.stop < self.length:
+            used, copies = int(rows[len(span) - 1, -1]) + 1, 4 * self.length // len(span)
+            rows, slots = self._copy(rows, len(span), copies), self._copy(np.asarray(slots), used, copies)
+        self.pieces.append((span, rows, slots, responses))
 
-    def _copy(self, stack: np.ndarray, used: int, left: float) -> np.ndarray:
-        """JAX's own memory has small pages, which are slow to touch. The unused end overlaps the next copy."""
-        if len(self.free) < stack.size:
-            block = np.empty(max(min(int(4 * (left + 1) * stack.size), _SHELF_NUMBERS), stack.size) + 8)
+    def _copy(self, table: np.ndarray, used: int, copies: int) -> np.ndarray:
+        """Its unused end overlaps the next copy. JAX reads it in place, as it begins at a multiple of 64 bytes."""
+        if len(self.free) < table.size:
+            block = np.empty(max(min(copies * table.size, _SHELF_NUMBERS), table.size) + 8)
             self.free = block[-block.ctypes.data % 64 // 8 :]
-        copy = self.free[: stack.size].reshape(stack.shape)
-        copy[:used] = stack[:used]
+        copy = self.free[: table.size].reshape(table.shape)
+        copy[:used] = table[:used]
         self.free = self.free[(copy[:used].size + 7) // 8 * 8 :]
         return copy
