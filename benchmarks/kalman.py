@@ -61,7 +61,9 @@ def statsmodels_calls(model, y):
 
 
 def dynamax_calls(model, y):
-    params = inference.make_lgssm_params(model.x0, jax.device_put(whole_prior(model)), model.F, model.Q, model.H, model.R)
+    params = inference.make_lgssm_params(
+        model.x0, jax.device_put(whole_prior(model)), model.F, model.Q, model.H, model.R
+    )
     calls = {
         "loglik": lambda params, y: inference.lgssm_filter(params, y).marginal_loglik,
         "filter": inference.lgssm_filter,

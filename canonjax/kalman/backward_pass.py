@@ -74,7 +74,7 @@ class _Smoother:
         later, step = state.progress, self.step(state.progress)
         run = lengthened(later.run, later.W, step.W, 0.0, lambda: step.A)
         slots = with_entries(state.slots, state.slot, step.matrices)
-        times_K, times_P = times(step.Kt.T), times(step.P)
+        times_K, times_P = lambda r: step.Kt @ r, lambda r: r @ step.P
 
         def move(now: tuple) -> tuple:
             k, r, rows = now[0] - 1, now[1], now[3]
@@ -103,7 +103,10 @@ class _Smoother:
         P, Kt, kept, _ = unpacked(self.filter_slot(self.filter_slots, k), *shapes)
         A, weight_H = transition(self.system, Kt), product(kept, H) if self.fills else kept
         carried = product(later.W, A)
-        W, onward = symmetric_sum(product(H.T, weight_H), (A.T, carried)), entrywise(jnp.subtract, A, product(later.P, carried))
+        W, onward = (
+            symmetric_sum(product(H.T, weight_H), (A.T, carried)),
+            entrywise(lax.sub, A, product(later.P, carried)),
+        )
         if self.fills:
             missing = jnp.isnan(self.filter_row(k)[3][: self.m])
             cov = unexplained(self.system, P, Kt.T, kept, later.W)[0]

@@ -12,8 +12,18 @@ from canonjax.arrays import Array
 from canonjax.kalman.doubt import Doubt
 from canonjax.kalman.faults import is_singular
 from canonjax.kalman.kernel import row, times
-from canonjax.kalman.passes import Kind, State, as_kernel, packed, room_for, transition, unpacked, unpacked_system, with_entries
-from canonjax.kalman.products import entrywise, product, symmetric_sum
+from canonjax.kalman.passes import (
+    Kind,
+    State,
+    as_kernel,
+    packed,
+    room_for,
+    transition,
+    unpacked,
+    unpacked_system,
+    with_entries,
+)
+from canonjax.kalman.products import product, symmetric_sum
 from canonjax.kalman.segment import filled, filtered
 from canonjax.kalman.settled import SETTLED, lengthened
 from canonjax.kalman.wide import update_wide
@@ -142,7 +152,9 @@ class _Filter:
         responses = None if self.wanted in (None, filtered) else jnp.zeros((len(state.slots), self.n**2))
         was_apart = doubt.apart
         state, doubt, responses = lax.while_loop(
-            lambda now: now[1].apart & self.goes_on(now[0]), lambda now: self.doubt_turn(*now), (state, doubt, responses)
+            lambda now: now[1].apart & self.goes_on(now[0]),
+            lambda now: self.doubt_turn(*now),
+            (state, doubt, responses),
         )
         x, P = state.progress.x, state.progress.P
         x, P = lax.cond(was_apart & ~doubt.apart, lambda: doubt.added_to(x, P, doubt.response), lambda: (x, P))

@@ -90,7 +90,9 @@ def _known_parts(
     for size, rows in _by_length(observed.y).items() if len(observed.y) >= _MANY else [(0, np.arange(len(observed.y)))]:
         if len(rows) < _MANY or size > _SHORT or parallel:
             for i in rows:
-                loglik, x, P, moments = (in_segments if parallel else streamed)(start, observed.y[i], observed.u[i], wanted)
+                loglik, x, P, moments = (in_segments if parallel else streamed)(
+                    start, observed.y[i], observed.u[i], wanted
+                )
                 yield [i], Solution(loglik, x[None], P[None], [written(part)[None] for part in moments])
             continue
         fitting = max(_BATCH // (size * len(start.matrices) ** 2), 1)

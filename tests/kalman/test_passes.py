@@ -87,7 +87,7 @@ def test_the_gain_settles(units, innovations):
     F, H, K = np.array([[0.9, 0.3 * units], [0, 0.7]]), [1 / units, 1], np.array([[0.5 * units], [0.1]])
     noise = {"Q": K @ K.T, "S": K} if innovations else {"Q": np.diag([units**2, 1])}
     start = known_start(parts_of(cj.Model(F, H, R=1, P0=np.diag([units**2, 1]), **noise)).system)
-    (progress,) = forward_pass(start.kind, None)(start.matrices, np.r_[128, start.progress[1:], np.zeros(128)])
+    progress = forward_pass(start.kind, None)(np.r_[128, start.progress[1:], start.matrices, np.zeros(128)])[0]
     assert progress[1] == SETTLED
 
 
