@@ -28,13 +28,22 @@ def fit_linear_part(
         whiten = np.linalg.inv(root)
         table = np.vstack([_without_first_state(whiten @ t, whiten @ responses[: len(t)]) for t in tables])
         regressors, target = table[:, :-1], table[:, -1]
-        scale = np.linalg.norm(regressors, axis=0) + 1e-100
-        theta = theta + np.linalg.lstsq(regressors / scale, target - regressors @ theta, rcond=1e-10)[0] / scale
+        theta = theta + _least_squares(regressors, target - regressors @ theta)
         errors = (target - regressors @ theta).reshape(-1, m) @ root.T
         Sigma_e = errors.T @ errors / (samples - n * len(pieces) / m)
         Sigma_e += np.diag(1e-13 * np.diag(Sigma_e) + 1e-20)
     direct = theta[gain.size :].reshape(m, -1)
     return theta[: gain.size].reshape(gain.shape), direct[:, :-1] if feedthrough else D, direct[:, -1], Sigma_e
+
+
+def _least_squares(regressors: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """The shortest solution, in columns of unit length. The normal equations are quicker, where they lose few digits."""
+    gram = regressors.T @ regressors
+    scale = np.sqrt(gram.diagonal()) + 1e-100
+    gram /= scale * scale[:, None]
+    if np.linalg.eigvalsh(gram)[0] > 1e-5:
+        return np.linalg.solve(gram, target @ regressors / scale) / scale
+    return np.linalg.lstsq(regressors / scale, target, rcond=1e-10)[0] / scale
 
 
 def _affordable(records: list[np.ndarray], budget: int, order: int) -> list[np.ndarray]:
@@ -69,6 +78,7 @@ def _regressors(responses: np.ndarray, z: np.ndarray, feedthrough: bool) -> np.n
 
 
 def _without_first_state(table: np.ndarray, responses: np.ndarray) -> np.ndarray:
-    """The table's rows, less what a free first state explains."""
+    """The table's rows, less what a free first state explains. It is changed in place."""
     rows, basis = table.reshape(-1, table.shape[-1]), np.linalg.qr(responses.reshape(-1, responses.shape[-1]))[0]
-    return rows - basis @ (basis.T @ rows)
+    rows -= basis @ (basis.T @ rows)
+    return rows

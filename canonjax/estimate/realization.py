@@ -15,8 +15,8 @@ from canonjax.estimate.regularised import RIDGE, cholesky, finite_or_identity, s
 from canonjax.estimate.windows import horizons, window_gram
 
 __all__ = [
-    "METHODS", "Realization", "horizons", "output_offset", "prediction_score", "realize", "realize_orders",
-    "refit_predictor", "window_gram",
+    "METHODS", "Realization", "horizons", "output_offset", "prediction_score", "realize", "realize_horizons",
+    "realize_orders", "refit_predictor", "window_gram",
 ]  # fmt: skip
 
 METHODS = ("cca", "n4sid", "moesp", "pbsid")
@@ -50,27 +50,46 @@ def realize_orders(
     feedthrough: bool = True,
 ) -> list[Realization]:  # fmt: skip
     """The models of several orders, from one decomposition. Their states are uncorrelated, of unit variance."""
-    orders, p = list(orders), outputs + inputs
+    orders = list(orders)
+    states, present, next_states, values = _states(gram, outputs, inputs, max(orders), past, future, method, feedthrough)
+    roots = [triangular_root(np.concatenate([states[..., :n, :], present, next_states[..., :n, :]], -2)) for n in orders]
+    return [_regress(root, outputs, inputs, feedthrough, values) for root in roots]
+
+
+def realize_horizons(
+    gram: np.ndarray, outputs: int, inputs: int, order: int, pairs: Iterable[tuple[int, int]], method: str,
+    feedthrough: bool,
+) -> Realization:  # fmt: skip
+    """A batch of models, one for each (past, future), without their singular values."""
+    rows = (_states(gram, outputs, inputs, order, *pair, method, feedthrough)[:3] for pair in pairs)
+    roots = np.stack([triangular_root(np.concatenate(parts, -2)) for parts in rows])
+    return _regress(roots, outputs, inputs, feedthrough, np.zeros((*roots.shape[:-2], 0)))
+
+
+def _states(
+    gram: np.ndarray, outputs: int, inputs: int, order: int, past: int, future: int, method: str, feedthrough: bool
+) -> tuple[np.ndarray, ...]:
+    """The rows of x[k], of [u[k], y[k]] and of x[k+1] in one square root of their covariance. Then the singular values."""
+    p = outputs + inputs
     size = (past + future) * p
-    if max(orders) > min(past * p, future * outputs) or size > gram.shape[-1]:
+    if order > min(past * p, future * outputs) or size > gram.shape[-1]:
         raise ValueError(
             f"past={past} and future={future} must fit in a window of {gram.shape[-1] // p} samples, "
-            f"and each hold {max(orders)} states"
+            f"and each hold {order} states"
         )
     gram = finite_or_identity(gram[..., :size, :size])
-    now = np.r_[: past * p, past * p + outputs : (past + 1) * p, past * p : past * p + outputs]
-    root = cholesky(gram[..., now[:, None], now])  # of [past, u[k], y[k]]
+    now = np.concatenate([np.arange(past * p), past * p + (np.arange(p) + outputs) % p])
+    root = cholesky(gram.take(now, -2).take(now, -1))  # of [past, u[k], y[k]]
     past_root = root[..., : past * p, : past * p]
     if method == "pbsid":
-        state_map, values = _predictor_states(root, outputs, inputs, past, future, feedthrough, max(orders))
+        state_map, values = _predictor_states(root, outputs, inputs, past, future, feedthrough, order)
     else:
-        state_map, values = _projected_states(gram, past_root, outputs, inputs, method, feedthrough, max(orders))
+        state_map, values = _projected_states(gram, past_root, outputs, inputs, method, feedthrough, order)
     # Triangular whitening keeps the first n states a function of the first n singular vectors.
     state_map = np.linalg.solve(triangular_root(state_map @ past_root), state_map)
     states = state_map @ root[..., : past * p, :]
     next_states = state_map @ root[..., np.argsort(now)[p:], :]
-    present = root[..., past * p :, :]
-    return [_regress(states[..., :n, :], present, next_states[..., :n, :], inputs, feedthrough, values) for n in orders]
+    return states, root[..., past * p :, :], next_states, values
 
 
 def _projected_states(
@@ -81,7 +100,7 @@ def _projected_states(
     ahead = np.arange(len(past), gram.shape[-1]).reshape(-1, m + r)
     future_inputs = ahead[: None if feedthrough else -1, m:].ravel()
     index = np.concatenate([future_inputs, past, ahead[:, :m].ravel()])
-    root = cholesky(gram[..., index[:, None], index])[..., len(future_inputs) :, len(future_inputs) :]
+    root = cholesky(gram.take(index, -2).take(index, -1))[..., len(future_inputs) :, len(future_inputs) :]
     L_past, L_future = root[..., : len(past), : len(past)], root[..., len(past) :, len(past) :]
     explained = root[..., len(past) :, : len(past)]
     if method == "cca":
@@ -112,12 +131,9 @@ def _leading_states(weighted: np.ndarray, past_root: np.ndarray, order: int) -> 
     return np.linalg.solve(past_root.mT, directions[..., :order, :].mT).mT, values
 
 
-def _regress(
-    states: np.ndarray, present: np.ndarray, next_states: np.ndarray, r: int, feedthrough: bool, values: np.ndarray
-) -> Realization:
-    """Regress y on [x, u], and the next x on [x, u, y]. Each argument is its variables' rows of one square root."""
-    n, m = states.shape[-2], present.shape[-2] - r
-    root = triangular_root(np.concatenate([states, present, next_states], axis=-2))
+def _regress(root: np.ndarray, m: int, r: int, feedthrough: bool, values: np.ndarray) -> Realization:
+    """Regress y on [x, u], and the next x on [x, u, y], from the triangular root of [x, u, y, the next x]."""
+    n = (root.shape[-1] - m - r) // 2
     used, known = n + r * feedthrough, n + r + m
     inverse = np.linalg.inv(root[..., :known, :known])
     output_map = root[..., n + r : known, :used] @ inverse[..., :used, : n + r]

@@ -13,10 +13,10 @@ def finite_or_identity(matrix: np.ndarray) -> np.ndarray:
 
 def cholesky(matrix: np.ndarray, ridge: float = RIDGE) -> np.ndarray:
     """The lower factor, with the least ridge that each matrix of the batch needs."""
-    variances = np.abs(np.diagonal(matrix, axis1=-2, axis2=-1))
-    floor, ridged = np.where(variances > 1e-100, variances, 1.0), matrix.copy()
-    diagonal = np.arange(matrix.shape[-1])
-    ridged[..., diagonal, diagonal] += ridge * floor
+    ridged = matrix.copy()
+    variances = np.einsum("...ii->...i", ridged)  # a view that can be written
+    floor = np.where(np.abs(variances) > 1e-100, np.abs(variances), 1.0)
+    variances += ridge * floor
     try:
         return np.linalg.cholesky(ridged)
     except np.linalg.LinAlgError:

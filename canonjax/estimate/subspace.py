@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from canonjax.arrays import as_choice, as_count, is_traced
@@ -14,7 +13,7 @@ from canonjax.estimate.realization import (
     Realization,
     output_offset,
     prediction_score,
-    realize,
+    realize_horizons,
     refit_predictor,
 )
 from canonjax.estimate.windows import WindowSums, horizons, window_moments, window_sums
@@ -53,32 +52,29 @@ def subspace(
     scaling = scaling_of(records.y, records.u, offset)
     total, pairs, whole = _windows(records, scaling, delay, pairs)
     mean, gram = window_moments(total)
-    found = [realize(gram, m, r, order, past, future, method, feedthrough) for past, future in pairs]
+    found = realize_horizons(gram, m, r, order, pairs, method, feedthrough)
     best, level = _best(found, mean, gram, whole, feedthrough)
     return as_model(best, level, scaling, records.labels.dt, delay)
 
 
 def _best(
-    found: list[Realization], mean: np.ndarray, gram: np.ndarray, whole: list[np.ndarray], feedthrough: bool
+    batch: Realization, mean: np.ndarray, gram: np.ndarray, whole: list[np.ndarray], feedthrough: bool
 ) -> tuple[Realization, np.ndarray]:
-    """The best predictor and its offset, refitted if the `whole` data is at hand."""
-    rough = found.pop(_winner(found, gram))
+    """The batch's best predictor and its offset, refitted if the `whole` data is at hand."""
+    found = [Realization(*arrays) for arrays in zip(*batch, strict=True)]
+    rough = found.pop(_winner(batch, gram))
     refits = [refit_predictor(rough, whole, feedthrough)]
     if refits[0][0] is rough:
         return rough, output_offset(rough, mean)
     gain = (np.linalg.slogdet(rough.Sigma_e)[1] - np.linalg.slogdet(refits[0][0].Sigma_e)[1]) / 2
     if abs(gain) > _TELLING_GAIN:
         refits += [refit_predictor(one, whole, feedthrough) for one in found]
-    return refits[_winner([one for one, _ in refits], gram)]
+    batch = Realization(*map(np.array, zip(*(one for one, _ in refits), strict=True)))
+    return refits[_winner(batch, gram)]
 
 
-def _winner(found: list[Realization], gram: np.ndarray) -> int:
-    if len(found) == 1:
-        return 0
-    batch = jax.tree.map(
-        lambda *arrays: np.stack(arrays), *(one._replace(singular_values=np.zeros(0)) for one in found)
-    )
-    return int(prediction_score(batch, gram).argmax())
+def _winner(batch: Realization, gram: np.ndarray) -> int:
+    return int(prediction_score(batch, gram).argmax()) if len(batch.F) > 1 else 0
 
 
 def _horizons(horizon: Any, order: int, m: int, r: int, lengths: list[int]) -> list[tuple[int, int]]:

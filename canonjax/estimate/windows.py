@@ -30,7 +30,7 @@ def window_moments(total: WindowSums) -> tuple[np.ndarray, np.ndarray]:
     p = products.shape[-1] // total.width
     real = np.flatnonzero(np.arange(total.width * p) % p < p - 1)
     mean = products[..., real, p - 1] * (products[..., p - 1, p - 1, None] > 0.5)
-    return mean, products[..., real[:, None], real] - mean[..., :, None] * mean[..., None, :]
+    return mean, products.take(real, -2).take(real, -1) - mean[..., :, None] * mean[..., None, :]
 
 
 def window_sums(summary: LagSums, width: int) -> WindowSums:
@@ -40,7 +40,7 @@ def window_sums(summary: LagSums, width: int) -> WindowSums:
     batch, p = sums.shape[:-3], sums.shape[-1]
     position = np.arange(width)
     both_ways = np.concatenate([sums[..., width - 1 : 0 : -1, :, :].mT, sums[..., :width, :, :]], axis=-3)
-    toeplitz = both_ways[..., position[:, None] - position + width - 1, :, :]
+    toeplitz = both_ways.take(position[:, None] - position + width - 1, -3)
     gram = toeplitz.swapaxes(-2, -3).reshape(*batch, width * p, width * p)
 
     # Lag sums also count the windows that hang over a record's ends.
@@ -57,7 +57,8 @@ def window_sums(summary: LagSums, width: int) -> WindowSums:
 def _overhanging(end: np.ndarray, width: int) -> np.ndarray:
     """The windows that hold only the first 1, 2, ..., width - 1 samples of `end`: (..., width - 1, width, p)."""
     index = np.arange(width) - np.arange(width - 1, 0, -1)[:, None]
-    return end[..., np.maximum(index, 0), :] * (index >= 0)[..., None]
+    padded = np.concatenate([np.zeros_like(end[..., :width, :]), end[..., :width, :]], axis=-2)
+    return padded.take(index + width, -2)
 
 
 def _lengths_up_to(limit: int, head: np.ndarray, tail: np.ndarray) -> np.ndarray:
