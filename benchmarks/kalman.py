@@ -2,11 +2,12 @@
 
     python benchmarks/kalman.py [--full]
 
-Each size is timed from a given P0, and from a default fit's diffuse start, which the peers get as one matrix. Times are
-the best of several warm calls; statsmodels keeps its default shortcut for a settled gain. dynamax is jitted, and takes no
-gaps. canonjax copies a settled covariance to every sample only when that array is read, so it is timed twice: with every
-array read, and as the call returns ("unread"). "First call" includes whatever had still to be compiled, and "peak" is
-what NumPy allocated with every array read. The last table has the range of the ratios over each kind of record.
+Each size is timed from a given P0, and from a diffuse start like a default fit's, which the peers get as one matrix.
+Times are the best of several warm calls; statsmodels keeps its default shortcut for a settled gain. dynamax is jitted,
+and takes no gaps. canonjax copies a settled covariance to every sample only when that array is read, so it is timed
+twice: with every array read, and as the call returns ("unread"). "First call" includes whatever had still to be
+compiled, and "peak" is what NumPy allocated with every array read. The last table has the range of the ratios over each
+kind of record.
 """
 
 import argparse
@@ -61,9 +62,8 @@ def statsmodels_calls(model, y):
 
 
 def dynamax_calls(model, y):
-    params = inference.make_lgssm_params(
-        model.x0, jax.device_put(whole_prior(model)), model.F, model.Q, model.H, model.R
-    )
+    P0 = jax.device_put(whole_prior(model))
+    params = inference.make_lgssm_params(model.x0, P0, model.F, model.Q, model.H, model.R)
     calls = {
         "loglik": lambda params, y: inference.lgssm_filter(params, y).marginal_loglik,
         "filter": inference.lgssm_filter,

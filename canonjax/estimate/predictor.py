@@ -37,7 +37,7 @@ def fit_linear_part(
 
 
 def _least_squares(regressors: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """The shortest solution, in columns of unit length. The normal equations are quicker, where they lose few digits."""
+    """The shortest solution, in columns of unit length. The normal equations serve where they lose few digits."""
     gram = regressors.T @ regressors
     scale = np.sqrt(gram.diagonal()) + 1e-100
     gram /= scale * scale[:, None]

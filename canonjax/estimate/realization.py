@@ -51,8 +51,8 @@ def realize_orders(
 ) -> list[Realization]:  # fmt: skip
     """The models of several orders, from one decomposition. Their states are uncorrelated, of unit variance."""
     orders = list(orders)
-    states, present, next_states, values = _states(gram, outputs, inputs, max(orders), past, future, method, feedthrough)
-    roots = [triangular_root(np.concatenate([states[..., :n, :], present, next_states[..., :n, :]], -2)) for n in orders]
+    now, present, then, values = _states(gram, outputs, inputs, max(orders), past, future, method, feedthrough)
+    roots = (triangular_root(np.concatenate([now[..., :n, :], present, then[..., :n, :]], -2)) for n in orders)
     return [_regress(root, outputs, inputs, feedthrough, values) for root in roots]
 
 
@@ -69,7 +69,7 @@ def realize_horizons(
 def _states(
     gram: np.ndarray, outputs: int, inputs: int, order: int, past: int, future: int, method: str, feedthrough: bool
 ) -> tuple[np.ndarray, ...]:
-    """The rows of x[k], of [u[k], y[k]] and of x[k+1] in one square root of their covariance. Then the singular values."""
+    """The rows of x[k], [u[k], y[k]] and x[k+1] in one square root of their covariance, and the singular values."""
     p = outputs + inputs
     size = (past + future) * p
     if order > min(past * p, future * outputs) or size > gram.shape[-1]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
@@ -28,6 +29,11 @@ class Adjoint(NamedTuple):
     P: Array  # the filter's
 
 
+def last_adjoint(n: int) -> np.ndarray:
+    """Packed, for the state after a record's end."""
+    return np.zeros(3 + n + 2 * n * n)
+
+
 @functools.cache
 def backward_pass(kind: Kind, wanted: Callable) -> Callable:
     """(packed [adjoint, doubt, theta, noise], *the forward pass's tables) -> (packed [adjoint, doubt], rows, slots).
@@ -45,7 +51,7 @@ class _Step(NamedTuple):
     A: Array
     weight_H: Array
     W: Array
-    onward: Array  # the next state's error, given the whole record, is this times the filter's error here, plus noise
+    onward: Array  # (I - P W) at the next sample, times A
     matrices: list[Array]
 
 
@@ -56,7 +62,7 @@ class _Smoother:
         self.filter_rows, self.filter_slots, self.responses = passed
         at, *start, rest = unpacked(vector, (), (), (), (n,), (n, n), (n, n))
         self.start = Adjoint(at.astype(int), *start)
-        self.doubt, rest = Doubt.unpacked(rest, n) if kind.doubtful else (None, rest)
+        self.doubt, rest = Doubt.unpacked(rest, kind)
         self.system = unpacked_system(rest, kind)[0]
         self.times_columns = times(self.system.theta[:, :n])
         # The doubt was apart in the rows before this one.
@@ -74,21 +80,19 @@ class _Smoother:
         later, step = state.progress, self.step(state.progress)
         run = lengthened(later.run, later.W, step.W, 0.0, lambda: step.A)
         slots = with_entries(state.slots, state.slot, step.matrices)
-        times_K, times_P = lambda r: step.Kt @ r, lambda r: r @ step.P
 
         def move(now: tuple) -> tuple:
             k, r, rows = now[0] - 1, now[1], now[3]
             x, weighted, repeats = self.filter_row(k)[:3]
-            r, mean = self.sample(k, x, weighted - times_K(r), r, times_P)
+            r, mean = self.sample(k, x, weighted, r, step)
             return k, r, repeats[0] > 0, with_entries(rows, k, [jnp.hstack([mean, state.slot])])
 
         def shares_gain(now: tuple) -> Array:
             return (now[0] == later.at) | ((run == SETTLED) & (now[0] > 0) & now[2])
 
         at, r, repeats, rows = lax.while_loop(shares_gain, move, (later.at, later.r, False, state.rows))
-        return State(
-            Adjoint(at, later.origin, jnp.where(repeats, run, 0), r, step.W, step.P), state.slot + 1, rows, slots
-        )
+        adjoint = Adjoint(at, later.origin, jnp.where(repeats, run, 0), r, step.W, step.P)
+        return State(adjoint, state.slot + 1, rows, slots)
 
     def filter_row(self, k: Array) -> list[Array]:
         """x, weight e, whether the gain repeats, and z if the outputs are to be filled."""
@@ -103,21 +107,23 @@ class _Smoother:
         P, Kt, kept, _ = unpacked(self.filter_slot(self.filter_slots, k), *shapes)
         A, weight_H = transition(self.system, Kt), product(kept, H) if self.fills else kept
         carried = product(later.W, A)
-        W, onward = (
-            symmetric_sum(product(H.T, weight_H), (A.T, carried)),
-            entrywise(lax.sub, A, product(later.P, carried)),
-        )
+        W = symmetric_sum(product(H.T, weight_H), (A.T, carried))
+        onward = entrywise(lax.sub, A, product(later.P, carried))
         if self.fills:
-            missing = jnp.isnan(self.filter_row(k)[3][: self.m])
-            cov = unexplained(self.system, P, Kt.T, kept, later.W)[0]
-            return _Step(P, Kt, A, weight_H, W, onward, [jnp.where(missing[:, None] & missing, symmetric(cov), 0.0)])
-        return _Step(P, Kt, A, weight_H, W, onward, [symmetric_sum(P, taken=(P, W, P)), product(onward, P)])
+            matrices = [self.in_gaps(k, symmetric(unexplained(self.system, P, Kt.T, kept, later.W)[0]))]
+        else:
+            matrices = [symmetric_sum(P, taken=(P, W, P)), product(onward, P)]
+        return _Step(P, Kt, A, weight_H, W, onward, matrices)
 
-    def sample(self, k: Array, x: Array, output_slopes: Array, r: Array, times_P: Callable) -> tuple[Array, Array]:
-        """The sample's own r, and its mean."""
-        slopes = jnp.concatenate([r, output_slopes])  # of the log-likelihood, in this sample's noises
+    def in_gaps(self, k: Array, cov: Array) -> Array:
+        missing = jnp.isnan(self.filter_row(k)[3][: self.m])
+        return jnp.where(missing[:, None] & missing, cov, 0.0)
+
+    def sample(self, k: Array, x: Array, weighted: Array, r: Array, step: _Step) -> tuple[Array, Array]:
+        """The sample's own r, from the next one's, and its mean."""
+        slopes = jnp.concatenate([r, weighted - step.Kt @ r])  # of the log-likelihood, in this sample's noises
         r = self.times_columns(slopes)
-        mean = x + times_P(r)
+        mean = x + r @ step.P
         if self.fills:
             system, (y, u) = self.system, jnp.split(self.filter_row(k)[3], [self.m])
             mean = jnp.where(jnp.isnan(y), system.H @ mean + system.D @ u + system.noise[self.n :] @ slopes, y)
@@ -139,8 +145,7 @@ class _Smoother:
         later, step, k = state.progress, self.step(state.progress), state.progress.at - 1
         response, (x, weighted, *_) = self.filter_slot(self.responses, k).reshape(self.n, -1), self.filter_row(k)
         moved = doubt.shift @ response
-        output_slopes = weighted - step.weight_H @ moved - step.Kt @ later.r
-        r, mean = self.sample(k, x + moved, output_slopes, later.r, lambda r: r @ step.P)
+        r, mean = self.sample(k, x + moved, weighted - step.weight_H @ moved, later.r, step)
         rows = with_entries(state.rows, k, [jnp.hstack([mean, state.slot])])
         slots = with_entries(state.slots, state.slot, self.widened(later, step, product(doubt.root, response)))
         return State(later._replace(at=k, r=r, W=step.W, P=step.P), state.slot + 1, rows, slots)
@@ -151,8 +156,8 @@ class _Smoother:
         if not self.fills:
             cov, lag_cov = step.matrices
             return [symmetric_sum(cov, (errors.T, errors)), lag_cov + product(step.onward, spread.T, errors)]
+        # Each of these is the response to the shift of its namesake in `sample`.
         r = -product(spread, step.A.T, later.W)
         slopes = jnp.hstack([r, -product(spread, step.weight_H.T) - product(r, step.Kt.T)])
         errors = product(errors, self.system.H.T) + product(slopes, self.system.noise[:, self.n :])
-        errors = jnp.where(jnp.isnan(self.filter_row(later.at - 1)[3][: self.m]), errors, 0.0)
-        return [symmetric_sum(step.matrices[0], (errors.T, errors))]
+        return [self.in_gaps(later.at - 1, symmetric_sum(step.matrices[0], (errors.T, errors)))]

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
-from canonjax.kalman.passes import unpacked
+from canonjax.kalman.passes import Kind, unpacked
 from canonjax.kalman.products import product, symmetric_sum
 from canonjax.kalman.roots import root
 from canonjax.kalman.system import System
@@ -33,7 +33,10 @@ class Doubt(NamedTuple):
         return cls(0, True, floor, np.zeros(n), widening_root.T, np.eye(n))
 
     @classmethod
-    def unpacked(cls, vector: Array, n: int) -> tuple["Doubt", Array]:
+    def unpacked(cls, vector: Array, kind: Kind) -> tuple["Doubt | None", Array]:
+        if not kind.doubtful:
+            return None, vector
+        n = kind.n
         samples, apart, *arrays, rest = unpacked(vector, (), (), (n,), (n,), (n, n), (n, n))
         return cls(samples, apart > 0, *arrays), rest
 
@@ -51,7 +54,8 @@ class Doubt(NamedTuple):
         Also returns what takes the place of e' weight e in -2 log-likelihood.
         """
         whiten = root(weight)
-        (shift, factor), costs = lax.scan(_measure, (self.shift, self.root), (product(reach, whiten).T, e @ whiten))
+        measurements = product(reach, whiten).T, e @ whiten
+        (shift, factor), costs = lax.scan(_measure, (self.shift, self.root), measurements)
         return self._replace(samples=self.samples + 1, shift=shift, root=factor), costs.sum()
 
     def in_hindsight(self, r: Array, W: Array, P: Array) -> tuple["Doubt", Array, Array]:
@@ -68,7 +72,7 @@ class Doubt(NamedTuple):
         return self._replace(shift=shift, root=factor, response=jnp.zeros_like(W)), W, P
 
 
-def _measure(posterior: tuple[Array, Array], measurement: tuple[Array, Array]) -> tuple:
+def _measure(posterior: tuple[Array, Array], measurement: tuple[Array, Array]) -> tuple[Any, Array]:
     """One measurement of unit variance, by plane rotations of the root's rows (Carlson's update)."""
     (shift, factor), (direction, value) = posterior, measurement
 

@@ -40,7 +40,7 @@ def forecast(model: Model, y: Any, steps: int, *, u: Any = None, u_future: Any =
         from canonjax.frames import future_index
 
         axes = replace(axes, index=tuple(future_index(index, steps) for index in axes.index))
-    return Forecast(axes.as_given(mean), axes.as_given(cov), axes=axes)
+    return Forecast(mean, cov, axes=axes) if records.several else Forecast(mean[0], cov[0], axes=axes)
 
 
 def _future_inputs(model: Model, records: Records, steps: int, u_future: Any) -> Array:

@@ -5,29 +5,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.doubt import Doubt
-from canonjax.kalman.faults import is_singular
 from canonjax.kalman.kernel import row, times
-from canonjax.kalman.passes import (
-    Kind,
-    State,
-    as_kernel,
-    packed,
-    room_for,
-    transition,
-    unpacked,
-    unpacked_system,
-    with_entries,
-)
+from canonjax.kalman.passes import Kind, State, as_kernel, packed, room_for, transition, unpacked_system, with_entries
 from canonjax.kalman.products import product, symmetric_sum
 from canonjax.kalman.segment import filled, filtered
 from canonjax.kalman.settled import SETTLED, lengthened
-from canonjax.kalman.wide import update_wide
-from canonjax.linalg import invert_positive
+from canonjax.kalman.updates import Update, dense_update, wide_update
 
 
 class Progress(NamedTuple):
@@ -36,6 +23,11 @@ class Progress(NamedTuple):
     loglik: Any
     x: Array  # the predicted state
     P: Array
+
+    @classmethod
+    def unpacked(cls, vector: Array, n: int) -> tuple["Progress", Array]:
+        end = 3 + n + n * n
+        return cls(vector[0], vector[1], vector[2], vector[3 : 3 + n], vector[3 + n : end].reshape(n, n)), vector[end:]
 
 
 @functools.cache
@@ -53,31 +45,17 @@ def forward_pass(kind: Kind, wanted: Callable | None) -> Callable:
     return as_kernel(lambda vector: _Filter(kind, wanted, vector).run(), kind, wanted is filled)
 
 
-class _Update(NamedTuple):
-    """What the covariances at a sample give. XLA leaves out whatever is not used."""
-
-    seen: Array
-    Kt: Array
-    weight: Array
-    weight_H: Array
-    correction: Array  # the filter's gain, transposed
-    respond: Callable  # takes e to K e, weight e and e @ correction
-    logdet: Array
-    following: Array  # the next P
-
-
 class _Filter:
     def __init__(self, kind: Kind, wanted: Callable | None, vector: Array) -> None:
         self.n, self.m, self.wanted = kind.n, kind.m, wanted
-        self.update = self.wide_update if kind.wide else self.dense_update
-        left, *start, rest = unpacked(vector, (), (), (), (kind.n,), (kind.n, kind.n))
-        self.start = Progress(left.astype(int), *start)
-        self.doubt, rest = Doubt.unpacked(rest, kind.n) if kind.doubtful else (None, rest)
+        start, rest = Progress.unpacked(vector, kind.n)
+        self.start = start._replace(left=start.left.astype(int))
+        self.doubt, rest = Doubt.unpacked(rest, kind)
         self.system, rest = unpacked_system(rest, kind)
         self.z = rest.reshape(-1, kind.m + kind.r)
-        self.transposed = lax.optimization_barrier(self.system.theta.T)
-        self.times_theta = times(self.transposed)
-        self.least_left = jnp.maximum(self.start.left - len(self.z), 0)
+        self.samples = jnp.minimum(self.start.left, len(self.z))
+        self.update = functools.partial(wide_update if kind.wide else dense_update, self.system)
+        self.times_theta = times(self.system.theta.T)
 
     def run(self) -> tuple:
         state, doubt, responses = self.blank_state(), self.doubt, None
@@ -97,15 +75,18 @@ class _Filter:
         room = room_for(samples, max(numbers, 2 * n * n))
         return State(self.start, 0, jnp.zeros((samples, width)), jnp.zeros((room, numbers)))
 
+    def at(self, state: State) -> Array:
+        return self.start.left - state.progress.left
+
     def goes_on(self, state: State) -> Array:
-        return (state.progress.left > self.least_left) & state.has_room()
+        return (self.at(state) < self.samples) & state.has_room()
 
     def seen(self, k: Array) -> Array:
         return ~jnp.isnan(row(self.z, k)[: self.m])
 
     def turn(self, state: State) -> State:
-        left, run, _, _, P = state.progress
-        update = self.update(P, self.seen(self.start.left - left))
+        _, run, _, _, P = state.progress
+        update = self.update(P, self.seen(self.at(state)))
         complete, floor = update.seen.all(), jnp.diagonal(self.system.noise)[: self.n]
         repeats = complete & (run == SETTLED)
         run = jnp.where(complete, run, -1)
@@ -115,14 +96,15 @@ class _Filter:
         P = lax.cond(run == SETTLED, lambda: P, lambda: update.following)
         return State(Progress(self.start.left - k, run, loglik, x, P), state.slot + 1, rows, slots)
 
-    def matrices(self, P: Array, update: _Update) -> list[Array]:
+    def matrices(self, P: Array, update: Update) -> list[Array]:
         if self.wanted is filtered:
             return [symmetric_sum(P, taken=(product(self.system.H, P).T, update.correction)), P]
         kept = update.weight if self.wanted is filled else update.weight_H
         return [P, update.Kt, kept] if self.wanted else []
 
-    def means(self, state: State, update: _Update, repeats: Array, settled: Array) -> Any:
-        first, cost = self.start.left - state.progress.left, _constant_cost(update)
+    def means(self, state: State, update: Update, repeats: Array, settled: Array) -> Any:
+        """Through the samples that share the update. `repeats` says whether the sample before them had it too."""
+        first, cost = self.at(state), update.constant_cost
 
         def step(now: tuple) -> tuple:
             k, x, loglik, rows = now
@@ -131,12 +113,11 @@ class _Filter:
             return k + 1, x_next, loglik - (cost + (weighted * e).sum()) / 2, rows
 
         def shares_gain(now: tuple) -> Array:
-            inside = now[0] < self.start.left - self.least_left
-            return (now[0] == first) | (settled & inside & self.seen(now[0]).all())
+            return (now[0] == first) | (settled & (now[0] < self.samples) & self.seen(now[0]).all())
 
         return lax.while_loop(shares_gain, step, (first, state.progress.x, state.progress.loglik, state.rows))
 
-    def sample(self, k: Array, x: Array, update: _Update, repeats: Any) -> tuple[Array, Array, Array, list[Array]]:
+    def sample(self, k: Array, x: Array, update: Update, repeats: Any) -> tuple[Array, Array, Array, list[Array]]:
         """The next x, the innovations with zeros in their gaps, weight e, and the vectors of the sample's row."""
         z = row(self.z, k)
         y, u = jnp.split(z, [self.m])
@@ -150,22 +131,19 @@ class _Filter:
     def narrow(self, state: State, doubt: Doubt) -> tuple[State, Doubt, Array]:
         """Take the samples that a doubt stays apart for, and then let it join the state."""
         responses = None if self.wanted in (None, filtered) else jnp.zeros((len(state.slots), self.n**2))
-        was_apart = doubt.apart
-        state, doubt, responses = lax.while_loop(
-            lambda now: now[1].apart & self.goes_on(now[0]),
-            lambda now: self.doubt_turn(*now),
-            (state, doubt, responses),
-        )
+        was_apart, now = doubt.apart, (state, doubt, responses)
+        state, doubt, responses = lax.while_loop(lambda now: now[1].apart & self.goes_on(now[0]), self.doubt_turn, now)
         x, P = state.progress.x, state.progress.P
         x, P = lax.cond(was_apart & ~doubt.apart, lambda: doubt.added_to(x, P, doubt.response), lambda: (x, P))
         return state._replace(progress=state.progress._replace(x=x, P=P)), doubt, responses
 
-    def doubt_turn(self, state: State, before: Doubt, responses: Array) -> tuple[State, Doubt, Array]:
+    def doubt_turn(self, now: tuple[State, Doubt, Array]) -> tuple[State, Doubt, Array]:
+        state, before, responses = now
         (left, run, loglik, x, P), slot, rows, slots = state
-        k, response = self.start.left - left, before.response
+        k, response = self.at(state), before.response
         update = self.update(P, self.seen(k))
         x_next, e, _, vectors = self.sample(k, x, update, False)
-        moved, reach = jnp.split(product(response, self.transposed[: self.n]), [self.n], 1)
+        moved, reach = jnp.split(product(response, self.system.theta[:, : self.n].T), [self.n], 1)
         doubt, cost = before.informed(reach, update.weight, e)
         matrices = self.matrices(P, update)
         if self.wanted is filtered:
@@ -178,39 +156,5 @@ class _Filter:
             rows, slots = with_entries(rows, k, [jnp.hstack([*vectors, slot])]), with_entries(slots, slot, matrices)
         doubt = doubt._replace(response=moved - product(reach, update.Kt))
         doubt = doubt._replace(apart=(left > 1) & doubt.exceeds(update.following))
-        progress = Progress(left - 1, run, loglik - (_constant_cost(update) + cost) / 2, x_next, update.following)
+        progress = Progress(left - 1, run, loglik - (update.constant_cost + cost) / 2, x_next, update.following)
         return State(progress, slot + 1, rows, slots), doubt, responses
-
-    def dense_update(self, P: Array, seen: Array) -> _Update:
-        """`system.predict` in the products that suit a kernel."""
-        system, n, m = self.system, self.n, self.m
-        cross, Sigma_e = jnp.split(product(system.H, P, self.transposed[:n]) + system.noise[n:], [n], 1)
-        both = seen[:, None] & seen
-        weight, logdet = invert_positive(jnp.where(both, Sigma_e, jnp.eye(m)))
-        weight = jnp.where(both, weight, 0.0)
-        logdet = jnp.where(is_singular(weight, jnp.diagonal(Sigma_e)).any(), jnp.nan, logdet)
-        Kt, correction = product(weight, cross), product(weight, product(system.H, P))
-        following = symmetric_sum(system.noise[:n, :n], (system.F, P, self.transposed[:n, :n]), (cross.T, Kt))
-
-        def respond(e: Array) -> list[Array]:
-            return [e @ Kt, e @ weight, e @ correction]
-
-        return _Update(seen, Kt, weight, product(weight, system.H), correction, respond, logdet, following)
-
-    def wide_update(self, P: Array, seen: Array) -> _Update:
-        n, H = self.n, self.system.H
-        gain, following, correction, precisions = update_wide(self.system, P, seen)
-        weight_H = precisions[:, None] * (H - product(H, product(correction.T, H)))
-        times_correction, times_columns = times(correction), times(self.transposed[:n])
-
-        def respond(e: Array) -> list[Array]:
-            change = times_correction(e)
-            push, explained = jnp.split(times_columns(change), [n])
-            return [push, precisions * (e - explained), change]
-
-        return _Update(seen, gain.K.T, gain.weight, weight_H, correction, respond, gain.logdet, following)
-
-
-def _constant_cost(update: _Update) -> Array:
-    """The part of a sample's -2 log-likelihood that its values do not change."""
-    return update.logdet + update.seen.sum() * np.log(2 * np.pi)

@@ -13,7 +13,7 @@ from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.system import Gain, System, predict
-from canonjax.kalman.wide import update_wide
+from canonjax.kalman.wide import predict_wide
 from canonjax.linalg import invert_positive, mm, symmetric
 
 # Tuning: the most rows for which packing, and products written as sums, pay.
@@ -55,7 +55,7 @@ def _packed_gains(system: System, P0: Array, seen: Array) -> Gain:
 
 
 def _wide_gains(system: System, P0: Array, seen: Array) -> Gain:
-    return lax.scan(lambda P, seen_now: update_wide(system, P, seen_now)[1::-1], P0, seen)[1]
+    return lax.scan(lambda P, seen_now: predict_wide(system, P, seen_now)[1::-1], P0, seen)[1]
 
 
 def _product(a: Array, b: Array) -> Array:

@@ -48,12 +48,13 @@ class Moments:
             # One block for all: touching fresh memory is most of the time, and large blocks get huge pages.
             self.block = np.empty((self.shape[0], self.length, *self.shape[1:]))
         for samples, numbers, slots in self.put_off:
+            # Taking from `slots[:, i]` would copy it first.
             _spread(slots.reshape(-1, *self.shape[1:])[i:], numbers * self.shape[0], self.block[i, samples])
         return self.block[i]
 
 
 class Repeats(NamedTuple):
-    """One of the moments' matrices at each of the first samples. Most are alike, and their copies are not yet written."""
+    """One of the moments' matrices at each of `length` samples, whose copies are not yet written."""
 
     moments: Moments
     matrix: int

@@ -65,12 +65,13 @@ def _unless_zero(array: Array) -> Array | None:
 
 def checked_records(model: Model, y: Any, u: Any) -> Records:
     require_one_model(model)
-    records = as_records(y, u)
+    records, (m, r) = as_records(y, u), model.D.shape
     length, outputs = records.y[0].shape
-    if outputs != model.n_outputs:
-        hint = ". Is it transposed?" if length == model.n_outputs else ""
-        raise ValueError(f"y has {outputs} channels, expected the model's {model.n_outputs} outputs{hint}")
-    _check_inputs("u", model, None if u is None else records.u[0].shape[1])
+    if outputs != m:
+        hint = ". Is it transposed?" if length == m else ""
+        raise ValueError(f"y has {outputs} channels, expected the model's {m} outputs{hint}")
+    if r or u is not None:
+        _check_inputs("u", model, None if u is None else records.u[0].shape[1])
     return records
 
 

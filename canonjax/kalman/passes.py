@@ -75,7 +75,7 @@ def unpacked_system(vector: Array, kind: Kind) -> tuple[System, Array]:
 
 
 def transition(system: System, Kt: Array) -> Array:
-    """A = F - K H. The gain is kept transposed, since vectors multiply faster from the left."""
+    """A = F - K H."""
     return entrywise(lax.sub, system.F, product(Kt.T, system.H))
 
 

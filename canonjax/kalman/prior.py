@@ -67,7 +67,8 @@ def known_start(system: System) -> Start:
         system = system._replace(P0=np.asarray(started.P0), widening=widening if widening.any() else None)
     if system.widening is not None:
         doubt = Doubt.of(system, np.asarray(_root(system.widening)))
-    kind = Kind(system.order, *system.D.shape, is_wide(system), doubt is not None)
+    m, r = system.D.shape
+    kind = Kind(system.order, m, r, is_wide(system), doubt is not None)
     progress = Progress(0, SETTLED if settled else 0, 0.0, system.x0, system.P0)
     return Start(system, kind, packed(progress, doubt), packed(system.theta, system.noise))
 

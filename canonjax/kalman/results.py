@@ -4,9 +4,10 @@ For several records each array has a leading axis, or is a list, as y was.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -17,6 +18,8 @@ from canonjax.kalman.observed import Observed, each
 from canonjax.kalman.routes import solve
 from canonjax.kalman.segment import filled
 from canonjax.records import Records
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,6 @@ class Axes:
             return False
         mine, theirs = self.index or (), other.index or ()
         return len(mine) == len(theirs) and all(a.equals(b) for a, b in zip(mine, theirs, strict=True))
-
-    def as_given(self, records: Any) -> Any:
-        return records if self.several else records[0]
 
     def frame(self, columns: dict[tuple[str, ...] | str, Any]) -> Any:
         """One frame of the columns. Several records are stacked under the index level "record"."""
@@ -60,20 +60,18 @@ class Interval(NamedTuple):
     upper: Any
 
 
-class _WrittenWhenRead:
-    """A field that may be given `Repeats`, and always reads as an array."""
+def _written_when_read(name: str) -> Callable[[type[Result]], type[Result]]:
+    """Lets a dataclass's field be given `Repeats`. It always reads as an array."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, result: Any, owner: type | None = None) -> Any:
-        if result is None:
-            raise AttributeError(self.name)  # tells `dataclass` that there is no default
-        value = vars(result)[self.name] = written(vars(result)[self.name])
+    def read(result: Any) -> Any:
+        value = vars(result)[name] = written(vars(result)[name])
         return value
 
-    def __set__(self, result: Any, value: Any) -> None:
-        vars(result)[self.name] = value
+    def decorate(cls: type[Result]) -> type[Result]:
+        setattr(cls, name, property(read, lambda result, value: vars(result).__setitem__(name, value)))
+        return cls
+
+    return decorate
 
 
 def _std(cov: Any) -> Any:
@@ -108,10 +106,11 @@ def _states(mean: Any) -> tuple[str, ...]:
     return tuple(f"x{i + 1}" for i in range(mean[0].shape[-1]))
 
 
+@_written_when_read("cov")
 @dataclass(frozen=True, eq=False)
 class _Gaussians:
     mean: Any
-    cov: Any = _WrittenWhenRead()
+    cov: Any
     axes: Axes = field(repr=False, kw_only=True, metadata={"static": True})
 
     @property
@@ -128,22 +127,24 @@ class _Gaussians:
 
 
 @jax.tree_util.register_dataclass
+@_written_when_read("predicted_cov")
 @dataclass(frozen=True, eq=False)
 class Filtered(_Gaussians):
     """`mean` and `cov` are of x[k] given y up to k; the predicted ones are given y before k."""
 
     predicted_mean: Any
-    predicted_cov: Any = _WrittenWhenRead()
+    predicted_cov: Any
     innovations: Any  # NaN where y is missing
     loglik: Array
 
 
 @jax.tree_util.register_dataclass
+@_written_when_read("lag_cov")
 @dataclass(frozen=True, eq=False)
 class Smoothed(_Gaussians):
     """`mean` and `cov` are of x[k] given all of y, and `lag_cov[k]` is cov(x[k+1], x[k])."""
 
-    lag_cov: Any = _WrittenWhenRead()
+    lag_cov: Any
     loglik: Array
     _observed: Observed = field(repr=False)
 

@@ -87,15 +87,14 @@ def _by_length(y: Any) -> dict[int, np.ndarray]:
 def _known_parts(
     start: Start, observed: Observed, wanted: Callable | None, parallel: bool
 ) -> Iterator[tuple[Any, Solution]]:
+    alone = in_segments if parallel else streamed
     for size, rows in _by_length(observed.y).items() if len(observed.y) >= _MANY else [(0, np.arange(len(observed.y)))]:
         if len(rows) < _MANY or size > _SHORT or parallel:
             for i in rows:
-                loglik, x, P, moments = (in_segments if parallel else streamed)(
-                    start, observed.y[i], observed.u[i], wanted
-                )
+                loglik, x, P, moments = alone(start, observed.y[i], observed.u[i], wanted)
                 yield [i], Solution(loglik, x[None], P[None], [written(part)[None] for part in moments])
             continue
-        fitting = max(_BATCH // (size * len(start.matrices) ** 2), 1)
+        fitting = max(_BATCH // (size * len(start.system.noise) ** 2), 1)
         count = min(fitting, next(count for count in (16, 128, 1024) if count == 1024 or len(rows) <= 3 * count))
         for batch in np.split(rows, range(count, len(rows), count)):
             data = _segments(observed, np.resize(batch, count), size)

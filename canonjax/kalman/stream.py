@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from canonjax.arrays import Array
-from canonjax.kalman.backward_pass import backward_pass
+from canonjax.kalman.backward_pass import backward_pass, last_adjoint
 from canonjax.kalman.faults import require_finite
-from canonjax.kalman.forward_pass import forward_pass
+from canonjax.kalman.forward_pass import Progress, forward_pass
 from canonjax.kalman.moments import Moments
 from canonjax.kalman.prior import Start
 from canonjax.kalman.segment import Solution, filled, filtered
@@ -26,27 +26,27 @@ def streamed(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None
     """The record's solution. Its covariances may be `Repeats`."""
     n, m, found = start.kind.n, start.kind.m, []
     if not wanted:
-        ending = _forward(start, y, u, None, None)
+        ending, _ = _forward(start, y, u, None, None)
     elif wanted is filtered:
         moments = Moments(len(y), (2, n, n))
-        ending = _forward(start, y, u, wanted, lambda span, rows, slots, _: moments.add(span, rows[: len(span)], slots))
+        ending, _ = _forward(start, y, u, wanted, lambda at, rows, slots, _: moments.add(at, rows[: len(at)], slots))
         rows, (cov, P) = moments.rows, moments.matrices()
         found = [rows[:, :n], cov, rows[:, n : 2 * n], P, rows[:, 2 * n : -1]]
     else:
         shelf, moments = _Shelf(len(y)), Moments(len(y), (1, m, m) if wanted is filled else (2, n, n))
-        ending = _forward(start, y, u, wanted, shelf.add)
-        _backward(start, ending, shelf.pieces, wanted, moments)
+        ending, doubt = _forward(start, y, u, wanted, shelf.add)
+        _backward(start, doubt, shelf.pieces, wanted, moments)
         found = [moments.rows[:, :-1], *moments.matrices()]
-    return Solution(ending[2], ending[3 : 3 + n], ending[3 + n : 3 + n + n * n].reshape(n, n), found)
+    return Solution(ending.loglik, ending.x, ending.P, found)
 
 
-def _forward(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None, take: Any) -> np.ndarray:
-    """Gives each piece's samples and tables to `take`, and returns the packed progress at the end."""
-    (N, m), r, progress = y.shape, u.shape[1], start.progress
+def _forward(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None, take: Any) -> tuple:
+    """Gives each piece's samples and tables to `take`, and returns the last progress and the packed doubt."""
+    N, (n, m, r, _, _) = len(y), start.kind
     forward, at, size = forward_pass(start.kind, wanted), 0, _SHORTEST_PIECE
     if size < N:
-        size = max(min(_PIECE_NUMBERS // (2 * start.kind.n + m), _LONGEST_PIECE), size)
-    vector = np.concatenate([progress, start.matrices, np.zeros(size * (m + r))])
+        size = max(min(_PIECE_NUMBERS // (2 * n + m), _LONGEST_PIECE), size)
+    vector = np.concatenate([start.progress, start.matrices, np.zeros(size * (m + r))])
     vector[0], z = N, vector[-size * (m + r) :].reshape(size, m + r)
     while True:
         z[: N - at, :m] = y[at : at + size]
@@ -54,23 +54,23 @@ def _forward(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None
             z[: N - at, m:] = u[at : at + size]
         progress, rows, slots, responses = forward(vector)
         progress = np.asarray(progress)
-        require_finite(progress[2], start.system)
-        end = N - int(progress[0])
+        ending, doubt = Progress.unpacked(progress, n)
+        require_finite(ending.loglik, start.system)
+        end = N - int(ending.left)
         if take:
             take(range(at, end), np.asarray(rows), slots, responses)
         if end == N:
-            return progress
+            return ending, doubt
         vector[: len(progress)], at = progress, end
 
 
-def _backward(start: Start, ending: np.ndarray, pieces: list[tuple], wanted: Callable, moments: Moments) -> None:
-    n, backward = start.kind.n, backward_pass(start.kind, wanted)
-    # The adjoint takes the place of the progress.
-    vector = np.concatenate([np.zeros(3 + n + 2 * n * n), ending[3 + n + n * n :], start.matrices])
+def _backward(start: Start, doubt: np.ndarray, pieces: list[tuple], wanted: Callable, moments: Moments) -> None:
+    backward = backward_pass(start.kind, wanted)
+    vector = np.concatenate([last_adjoint(start.kind.n), doubt, start.matrices])
     while pieces:
         span, *tables = pieces.pop()
         while span:
-            vector[0], vector[1] = len(span), span.start
+            vector[0], vector[1] = len(span), span.start  # `Adjoint.at` and `origin`
             adjoint, rows, slots = backward(vector, *tables)
             adjoint = np.asarray(adjoint)
             vector[: len(adjoint)], reached = adjoint, int(adjoint[0])

@@ -20,7 +20,7 @@ def is_wide(system: System) -> bool:
     return bool((uncertainty < 1e3 * variances).all())
 
 
-def update_wide(system: System, P: Array, seen: Array) -> tuple[Gain, Array, Array, Array]:
+def predict_wide(system: System, P: Array, seen: Array) -> tuple[Gain, Array, Array, Array]:
     """What `system.predict` gives, then the transposed filter gain and the precisions of the outputs seen.
 
     The last two hold the weight in factored form, for callers that leave the m x m matrix itself uncomputed.

@@ -305,6 +305,7 @@ def test_many_outputs():
     y = draw(model, 8, rng)
     y[rng.random(y.shape) < 0.3] = y[3] = np.nan
     check_smoother(cj.rts_smoother(model, y), model, y, None)
+    close(cj.loglik(model, np.stack([y] * 8)), 8 * dense_posterior(model, y)[0])
 
 
 @pytest.mark.parametrize("name", ["P0", "P0_diffuse"])

@@ -1,5 +1,9 @@
 """The compiled passes over long records, against statsmodels: settling, pieces and large systems."""
 
+import copy
+import dataclasses
+import tracemalloc
+
 import jax
 import numpy as np
 import pytest
@@ -25,8 +29,13 @@ def by_statsmodels(model, y):
     peer.bind(np.ascontiguousarray(y))
     peer["design"], peer["obs_cov"], peer["transition"], peer["state_cov"] = s.H, s.R, s.F, s.Q
     peer["selection"] = np.eye(n)
-    peer.initialize_known(s.x0, riccati(model) if s.P0 is None else s.P0)
+    peer.initialize_known(s.x0, (riccati(model) if s.P0 is None else s.P0) + s.P0_diffuse)
     return peer.smooth()
+
+
+def diffuse(rng, n, m, width=50, **changes):
+    root = rng.standard_normal((n, n))
+    return random_model(rng, n, m, **({"P0": np.eye(n), "P0_diffuse": width * root @ root.T / n} | changes))
 
 
 def check(model, y):
@@ -55,11 +64,11 @@ def test_gaps_anywhere_among_the_pieces(seed, N, gaps, P0):
     check(model, y)
 
 
-@pytest.mark.parametrize(("n", "m", "N"), [(41, 3, 900), (2, 70, 1000), (130, 2, 60)])
+@pytest.mark.parametrize(("n", "m", "N"), [(41, 3, 900), (2, 140, 1000), (130, 2, 60)])
 def test_large_systems(n, m, N):
     """Products in bands, many independent outputs, and a system too large for one kernel. The gaps fill the slots."""
     rng = np.random.default_rng(n)
-    model = random_model(rng, n, m, radius=0.5, R=np.diag(rng.uniform(0.5, 2, m)), P0=np.eye(n))
+    model = diffuse(rng, n, m, radius=0.5, R=np.diag(rng.uniform(0.5, 2, m)))
     y = draw(model, N, rng)
     y[N // 2 :][rng.random(y[N // 2 :].shape) < 0.3] = np.nan
     smoothed = check(model, y)[1]
@@ -112,3 +121,60 @@ def test_known_numbers_inside_jit():
     rng = np.random.default_rng(2)
     model, y = random_model(rng, 2, 1, P0=np.eye(2)), rng.standard_normal((50, 1))
     close(jax.jit(lambda weight: weight * cj.loglik(model, y))(2.0), 2 * by_statsmodels(model, y).llf)
+
+
+@pytest.mark.parametrize("blind", [0, 4093, 4095, 4096, 4200, 4999])
+def test_a_doubt_across_pieces(blind):
+    """Nothing is measured at first, and the states neither fade nor get noise, so the doubt stays apart till then."""
+    rng = np.random.default_rng(blind)
+    model = diffuse(rng, 2, 1, F=[[0.6, 0.8], [-0.8, 0.6]], Q=np.zeros((2, 2)))
+    y = draw(model.replace(x0=[5, -3]), 5000, rng)
+    y[:blind] = np.nan
+    smoothed, H = check(model, y)[1], np.asarray(model.H)
+    close(smoothed.y_mean[:blind], smoothed.mean[:blind] @ H.T)
+    close(smoothed.y_cov[:blind], H @ smoothed.cov[:blind] @ H.T + np.asarray(model.R))
+
+
+def test_a_very_wide_prior_is_resolved_after_a_gap():
+    """Against least squares, where a plain filter has no digit left."""
+    F, H, zeros = np.array([[0.6, 0.8], [-0.8, 0.6]]), np.array([[1.0, 0]]), np.zeros((2, 2))
+    powers = np.array([np.linalg.matrix_power(F, k) for k in range(100)])
+    y = H @ powers @ [1e3, -20] + 1e-3 * np.random.default_rng(0).standard_normal((100, 1))
+    y[:40] = np.nan
+    smoothed = cj.rts_smoother(cj.Model(F, H, zeros, 1e-6, P0=zeros, P0_diffuse=1e14 * np.eye(2)), y)
+    design = (H @ powers)[40:, 0]
+    close(smoothed.mean, powers @ np.linalg.lstsq(design, y[40:, 0])[0])
+    close(smoothed.cov / 1e-6, powers @ np.linalg.inv(design.T @ design) @ powers.mT)
+
+
+@pytest.mark.parametrize(("call", "other"), [(cj.kalman_filter, "predicted_cov"), (cj.rts_smoother, "lag_cov")])
+def test_settled_covariances_are_copied_only_when_read(call, other):
+    rng = np.random.default_rng(3)
+    model, y = diffuse(rng, 41, 3, radius=0.5), rng.standard_normal((3000, 3))
+    y[1500] = np.nan
+    call(model, y)
+    tracemalloc.start()
+    result = call(model, y)
+    std, held = result.std, tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < result.cov.nbytes / 4
+    np.testing.assert_array_equal(std, np.sqrt(np.diagonal(result.cov, 0, 1, 2)))
+    assert result.cov is result.cov and type(getattr(result, other)) is np.ndarray
+
+
+@pytest.mark.parametrize("call", [cj.kalman_filter, cj.rts_smoother])
+@pytest.mark.parametrize("passed_on", [jax.jit(lambda result: result), dataclasses.replace, copy.deepcopy])
+def test_a_result_is_whole_wherever_it_goes(call, passed_on):
+    rng = np.random.default_rng(4)
+    model, y = random_model(rng, 2, 1, P0=np.eye(2)), rng.standard_normal((5000, 1))
+    found, expected = passed_on(call(model, y)), call(model, y[None])
+    for mine, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(np.squeeze(mine), np.squeeze(theirs))
+
+
+def test_a_model_of_numpy_arrays_may_change_between_calls():
+    rng = np.random.default_rng(5)
+    model, y = jax.tree.map(np.array, random_model(rng, 2, 1, P0=np.eye(2))), rng.standard_normal((50, 1))
+    cj.loglik(model, y)
+    model.R[:] = 7
+    close(cj.loglik(model, y), by_statsmodels(model, y).llf)

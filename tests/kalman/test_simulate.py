@@ -80,3 +80,8 @@ def test_root_of_a_singular_covariance_in_any_units(seed, rank):
 def test_bad_input_is_named(message, changes):
     with pytest.raises(ValueError, match=message):
         cj.simulate(**({"model": MODEL, "steps": 6, "key": KEY, "u": U} | changes))
+
+
+def test_a_very_wide_P0_is_drawn_from_in_full():
+    first = cj.simulate(cj.Model(0.5, 1, 1, 1, P0=1e12), 1, key=jax.random.key(0), runs=2000).x
+    np.testing.assert_allclose(np.std(first), 1e6, rtol=0.1)

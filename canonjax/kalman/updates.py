@@ -1,0 +1,65 @@
+"""What the filter's covariance at a sample gives, in the products that suit a kernel."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from canonjax.arrays import Array
+from canonjax.kalman.faults import is_singular
+from canonjax.kalman.kernel import times
+from canonjax.kalman.products import product, symmetric_sum
+from canonjax.kalman.system import System
+from canonjax.kalman.wide import predict_wide
+from canonjax.linalg import invert_positive
+
+
+class Update(NamedTuple):
+    """XLA leaves out whatever is not used. Gains are transposed, since vectors multiply faster from the left."""
+
+    seen: Array
+    Kt: Array
+    weight: Array
+    weight_H: Array
+    correction: Array  # the filter's gain
+    respond: Callable  # takes e to K e, weight e and e @ correction
+    logdet: Array
+    following: Array  # the next P
+
+    @property
+    def constant_cost(self) -> Array:
+        """The part of the sample's -2 log-likelihood that its values do not change."""
+        return self.logdet + self.seen.sum() * np.log(2 * np.pi)
+
+
+def dense_update(system: System, P: Array, seen: Array) -> Update:
+    """As `system.predict`."""
+    (m, n), H = system.H.shape, system.H
+    cross, Sigma_e = jnp.split(product(H, P, system.theta[:, :n].T) + system.noise[n:], [n], 1)
+    both = seen[:, None] & seen
+    weight, logdet = invert_positive(jnp.where(both, Sigma_e, jnp.eye(m)))
+    weight = jnp.where(both, weight, 0.0)
+    logdet = jnp.where(is_singular(weight, jnp.diagonal(Sigma_e)).any(), jnp.nan, logdet)
+    Kt, correction = product(weight, cross), product(weight, product(H, P))
+    following = symmetric_sum(system.noise[:n, :n], (system.F, P, system.F.T), (cross.T, Kt))
+
+    def respond(e: Array) -> list[Array]:
+        return [e @ Kt, e @ weight, e @ correction]
+
+    return Update(seen, Kt, weight, product(weight, H), correction, respond, logdet, following)
+
+
+def wide_update(system: System, P: Array, seen: Array) -> Update:
+    """Only `weight` itself is m x m."""
+    n, H = system.order, system.H
+    gain, following, correction, precisions = predict_wide(system, P, seen)
+    weight_H = precisions[:, None] * (H - product(H, product(correction.T, H)))
+    times_correction, times_columns = times(correction), times(system.theta[:, :n].T)
+
+    def respond(e: Array) -> list[Array]:
+        change = times_correction(e)
+        push, explained = jnp.split(times_columns(change), [n])
+        return [push, precisions * (e - explained), change]
+
+    return Update(seen, gain.K.T, gain.weight, weight_H, correction, respond, gain.logdet, following)
