@@ -52,9 +52,8 @@ def dense_update(system: System, P: Array, seen: Array) -> Update:
 
 def wide_update(system: System, P: Array, seen: Array) -> Update:
     """Only `weight` itself is m x m."""
-    n, H = system.order, system.H
-    gain, following, correction, precisions = predict_wide(system, P, seen)
-    weight_H = precisions[:, None] * (H - product(H, product(correction.T, H)))
+    n = system.order
+    gain, following, correction, weight_H, precisions = predict_wide(system, P, seen)
     times_correction, times_columns = times(correction), times(system.theta[:, :n].T)
 
     def respond(e: Array) -> list[Array]:

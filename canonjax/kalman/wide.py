@@ -20,17 +20,19 @@ def is_wide(system: System) -> bool:
     return bool((uncertainty < 1e3 * variances).all())
 
 
-def predict_wide(system: System, P: Array, seen: Array) -> tuple[Gain, Array, Array, Array]:
-    """What `system.predict` gives, then the transposed filter gain and the precisions of the outputs seen.
+def predict_wide(system: System, P: Array, seen: Array) -> tuple[Gain, Array, Array, Array, Array]:
+    """What `system.predict` gives, then the transposed filter gain, weight H, and the precisions of the outputs seen.
 
-    The last two hold the weight in factored form, for callers that leave the m x m matrix itself uncomputed.
+    The last three are for callers that leave the m x m weight itself uncomputed.
     """
     n, H = system.order, system.H
     variances = jnp.diagonal(system.noise)[n:]
     precisions = seen / variances
     pull = precisions[:, None] * H
-    posterior = widen(jnp.zeros((1, n)), product(H.T, pull), P)
-    correction = product(pull, posterior.cov)
+    # Taken as n records, the unit vectors give r = (I + P H' R^-1 H)^-1.
+    posterior = widen(jnp.eye(n), product(H.T, pull), P)
+    correction, logdet = product(pull, posterior.cov), posterior.logdet / n + seen @ jnp.log(variances)
     K, weight = product(correction, system.F.T).T, jnp.diag(precisions) - product(pull, correction.T)
-    gain = Gain(P, K, system.F - product(K, H), weight, posterior.cost + seen @ jnp.log(variances))
-    return gain, symmetric_sum(system.noise[:n, :n], (system.F, posterior.cov, system.F.T)), correction, precisions
+    gain = Gain(P, K, system.F - product(K, H), weight, logdet)
+    following = symmetric_sum(system.noise[:n, :n], (system.F, posterior.cov, system.F.T))
+    return gain, following, correction, product(pull, posterior.r), precisions
