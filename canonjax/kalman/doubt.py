@@ -21,7 +21,7 @@ from canonjax.linalg import solve
 class Doubt(NamedTuple):
     samples: Any  # how many have informed it
     apart: Any  # whether it has yet to join P
-    floor: Array  # added to P's variances to judge that
+    floor: Array  # see `variance_floor`
     shift: Array  # its mean
     root: Array  # its covariance is root' root
     response: Array  # a shift s moves the predicted state by s @ response
@@ -29,8 +29,7 @@ class Doubt(NamedTuple):
     @classmethod
     def of(cls, system: System, widening_root: np.ndarray) -> "Doubt":
         n = system.order
-        floor = np.diagonal(system.noise)[:n] + 1e-14 * np.asarray(system.P0).diagonal()
-        return cls(0, True, floor, np.zeros(n), widening_root.T, np.eye(n))
+        return cls(0, True, variance_floor(system), np.zeros(n), widening_root.T, np.eye(n))
 
     @classmethod
     def unpacked(cls, vector: Array, kind: Kind) -> tuple["Doubt | None", Array]:
@@ -70,6 +69,11 @@ class Doubt(NamedTuple):
         W = symmetric_sum(W, (pull.T, solve(remaining, pull)[0]))
         P = symmetric_sum(P, taken=(spread.T, spread))
         return self._replace(shift=shift, root=factor, response=jnp.zeros_like(W)), W, P
+
+
+def variance_floor(system: System) -> np.ndarray:
+    """What is added to P's variances to judge a doubt against them, as they may tend to zero."""
+    return np.diagonal(system.noise)[: system.order] + 1e-14 * np.diagonal(system.P0)
 
 
 def _measure(posterior: tuple[Array, Array], measurement: tuple[Array, Array]) -> tuple[Any, Array]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from canonjax.arrays import Array
 from canonjax.compiling import compiled, small_jit
+from canonjax.kalman.doubt import variance_floor
 from canonjax.kalman.faults import require_finite
 from canonjax.kalman.parallel import PARALLEL
 from canonjax.kalman.prior import Start
@@ -59,8 +60,7 @@ def _size(samples: int, width: int) -> int:
 
 def _scan_until_narrow(system: System, y: np.ndarray, u: np.ndarray) -> tuple[_Scanned, Ending]:
     """The shortest segment that narrows the widening, as its part of the work is sequential."""
-    floor = np.diagonal(system.noise)[: system.order] + 1e-14 * np.asarray(system.P0).diagonal()
-    size = 16
+    floor, size = variance_floor(system), 16
     while True:
         scanned, ending = _scan(system, y, u, size)
         if size > len(y) or (np.diagonal(ending.doubt) <= _HARMLESS * (np.diagonal(ending.P) + floor)).all():

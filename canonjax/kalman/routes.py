@@ -32,7 +32,6 @@ _SHORT = 512
 # Samples times (states + outputs)^2 in one batch.
 _BATCH = 1 << 20
 
-
 _start_of = per_model(lambda model: known_start(parts_of(model).system))
 
 
