@@ -84,9 +84,9 @@ def once(call):
 
 
 def timed(call):
-    """The first call's time, and the best of those that follow within a tenth of a second."""
+    """The first call's time, and the best of those that follow: for 0.1 s, or up to 2 s to make three."""
     first, times = once(call), [once(call)]
-    while sum(times) < 0.1:
+    while sum(times) < (2 if len(times) < 3 else 0.1):
         times.append(once(call))
     return first, min(times)
 

@@ -120,7 +120,7 @@ def _holds_frame(value: Any) -> bool:
 
 def is_list_of_records(value: Any) -> bool:
     """Arrays or frames in a list are records. Nested lists of numbers are one record, unless three deep."""
-    if not isinstance(value, (list, tuple)) or not value:
+    if not isinstance(value, list | tuple) or not value:
         return False
     first = value[0]
     return getattr(first, "ndim", 0) > 0 or (isinstance(first, list | tuple) and bool(first) and np.ndim(first[0]) > 0)

@@ -98,8 +98,8 @@ class _Smoother:
         """x, weight e, whether the gain repeats, and z if the outputs are to be filled."""
         return jnp.split(row(self.filter_rows, k)[:-1], [self.n, self.n + self.m, self.n + self.m + 1])
 
-    def filter_slot(self, stack: Array, k: Array) -> Array:
-        return row(stack, row(self.filter_rows, k)[-1].astype(int))
+    def filter_slot(self, table: Array, k: Array) -> Array:
+        return row(table, row(self.filter_rows, k)[-1].astype(int))
 
     def step(self, later: Adjoint) -> _Step:
         H, k = self.system.H, later.at - 1

@@ -21,7 +21,7 @@ from canonjax.kalman.kernel import kernel
 from canonjax.kalman.products import BAND, entrywise, product
 from canonjax.kalman.system import System
 
-# Tuning: the most numbers in one stack of slots, which should stay in the cache, and the fewest slots.
+# Tuning: the most numbers in a piece's slots, which should stay in the cache, and the fewest slots.
 _SLOT_NUMBERS = 1 << 18
 _FEWEST_SLOTS = 32
 

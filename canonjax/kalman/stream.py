@@ -19,6 +19,7 @@ from canonjax.kalman.segment import Solution, filled, filtered
 # Tuning: a piece has enough work for a call, and its rows stay in the cache. A short record gets the shortest piece.
 _PIECE_NUMBERS = 1 << 16
 _SHORTEST_PIECE, _LONGEST_PIECE = 128, 4096
+# Tuning: the most numbers in one block of the shelf.
 _SHELF_NUMBERS = 1 << 23
 
 
