@@ -73,7 +73,7 @@ class Doubt(NamedTuple):
 
 def variance_floor(system: System) -> np.ndarray:
     """What is added to P's variances to judge a doubt against them, as they may tend to zero."""
-    return np.diagonal(system.noise)[: system.order] + 1e-14 * np.diagonal(system.P0)
+    return np.diagonal(system.noise)[: system.order] + 1e-14 * np.asarray(system.P0).diagonal()
 
 
 def _measure(posterior: tuple[Array, Array], measurement: tuple[Array, Array]) -> tuple[Any, Array]:
