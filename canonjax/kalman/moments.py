@@ -1,56 +1,82 @@
-"""The arrays that hold one record's moments, and how they are filled from each piece's results."""
+"""The arrays that hold one record's moments, filled from each piece's rows and slots."""
 
-import functools
-from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from canonjax.arrays import Array
-from canonjax.kalman.segment import filled, filtered, smoothed
 
-# The axes of each sample's moments: n states, m outputs.
-_AXES = {filtered: ("n", "nn", "n", "nn", "m"), smoothed: ("n", "nn", "nn"), filled: ("m", "mm")}
-# NumPy repeats a run of about this many numbers several times faster than it does one small matrix.
-_TILE = 1 << 13
+# Covariances are copied to their samples only on demand if there are at least this many samples to each slot.
+_FEWEST_REPEATS = 16
+
+
+class _Part(NamedTuple):
+    samples: slice
+    numbers: np.ndarray  # each sample's slot
+    slots: np.ndarray
 
 
 class Moments:
-    """If `constant`, every sample has the same covariances, and these become read-only views of one matrix."""
+    """`shape` is a slot's: (matrices, size, size)."""
 
-    def __init__(self, length: int, n: int, m: int, wanted: Callable, constant: bool) -> None:
-        shapes = _shapes(n, m, wanted)
-        # The covariances share one block: touching fresh memory is most of the time, and large blocks get huge pages.
-        matrices = [shape for shape in shapes if len(shape) == 2]
-        block = np.empty((len(matrices), 1 if constant else length, *matrices[0]))
-        self.stacks = [block[i] for i in range(len(block))]
-        stacks = iter([np.broadcast_to(one, (length, n, n)) for one in self.stacks] if constant else self.stacks)
-        self.arrays = [next(stacks) if len(shape) == 2 else np.empty((length, *shape)) for shape in shapes]
+    def __init__(self, length: int, shape: tuple[int, int, int]) -> None:
+        self.length, self.shape, self.spare_slots = length, shape, length // _FEWEST_REPEATS
+        self.rows: Any = None
+        self.block: Any = None
+        self.put_off: list[_Part] = []
 
-    def store(self, span: slice, moments: Sequence[Array]) -> None:
-        """From a segment, which has each sample's moments."""
-        for whole, part in zip(self.arrays, moments, strict=True):
-            whole[span] = np.asarray(part)[: span.stop - span.start]
+    def add(self, span: range, rows: np.ndarray, slots: Array) -> None:
+        """The rows and slots of these samples."""
+        if self.rows is None:
+            self.rows = np.empty((self.length, rows.shape[1]))
+        samples = slice(span.start, span.stop)
+        self.rows[samples], numbers = rows, self.rows[samples, -1]
+        slots = np.asarray(slots)[: int(max(numbers[0], numbers[-1])) + 1].reshape(-1, *self.shape)
+        self.spare_slots -= len(slots)
+        self.put_off.append(_Part(samples, numbers, slots if self.spare_slots < 0 else slots.copy()))
+        if self.spare_slots < 0:
+            for i in range(self.shape[0]):
+                self.written(i)
+            self.put_off.clear()
 
-    def spread(self, at: int, rows: np.ndarray, slots: Sequence[Array]) -> None:
-        """From a pass's rows, which begin at the sample `at`, and its slots."""
-        span, column, numbers = slice(at, at + len(rows)), 0, rows[:, -1].astype(int)
-        for whole in self.arrays:
-            if whole.ndim == 2:
-                whole[span] = rows[:, column : column + whole.shape[1]]
-                column += whole.shape[1]
-        for stack, found in zip(self.stacks, slots, strict=True):
-            if numbers[0] == numbers[-1]:
-                _repeat(np.asarray(found)[0], stack[span])
-            else:
-                np.asarray(found).take(numbers, 0, stack[span], "clip")
+    def matrices(self) -> list[Any]:
+        """For each matrix in a slot, an array or `Repeats`."""
+        return [Repeats(self, i, self.length) if self.put_off else self.block[i] for i in range(self.shape[0])]
+
+    def written(self, i: int) -> np.ndarray:
+        if self.block is None:
+            # One block for all: touching fresh memory is most of the time, and large blocks get huge pages.
+            self.block = np.empty((self.shape[0], self.length, *self.shape[1:]))
+        for samples, numbers, slots in self.put_off:
+            # Taking from `slots[:, i]` would copy it first.
+            _spread(slots.reshape(-1, *self.shape[1:])[i:], numbers * self.shape[0], self.block[i, samples])
+        return self.block[i]
 
 
-@functools.cache
-def _shapes(n: int, m: int, wanted: Callable) -> list[tuple[int, ...]]:
-    return [tuple({"n": n, "m": m}[axis] for axis in axes) for axes in _AXES[wanted]]
+class Repeats(NamedTuple):
+    """One of the moments' matrices at each of `length` samples, whose copies are not yet written."""
+
+    moments: Moments
+    matrix: int
+    length: int
+
+    def array(self) -> np.ndarray:
+        """A read-only view, if all are the same."""
+        parts = [part.slots[:, self.matrix] for part in self.moments.put_off]
+        if all((slots == parts[0][0]).all() for slots in parts):
+            return np.broadcast_to(parts[0][0], (self.length, *parts[0][0].shape))
+        return self.moments.written(self.matrix)[: self.length]
+
+    def diagonals(self) -> np.ndarray:
+        found = np.empty((self.moments.length, self.moments.shape[-1]))
+        for samples, numbers, slots in self.moments.put_off:
+            _spread(np.diagonal(slots[:, self.matrix], 0, 1, 2), numbers, found[samples])
+        return found[: self.length]
 
 
-def _repeat(matrix: np.ndarray, target: np.ndarray) -> None:
-    count = 1 + min(_TILE // matrix.size, len(target) // 16)
-    tile, whole = np.tile(matrix, (count, 1, 1)), len(target) - len(target) % count
-    target[:whole].reshape(-1, *tile.shape)[:], target[whole:] = tile, matrix
+def written(moment: Any) -> Any:
+    return moment.array() if isinstance(moment, Repeats) else moment
+
+
+def _spread(slots: np.ndarray, numbers: np.ndarray, target: np.ndarray) -> None:
+    slots.take(numbers.astype(int), 0, target, "clip")

@@ -1,0 +1,160 @@
+"""The filter over a piece of a record. See `passes` for how it goes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from canonjax.arrays import Array
+from canonjax.kalman.doubt import Doubt
+from canonjax.kalman.kernel import row, times
+from canonjax.kalman.passes import Kind, State, as_kernel, packed, room_for, transition, unpacked_system, with_entries
+from canonjax.kalman.products import product, symmetric_sum
+from canonjax.kalman.segment import filled, filtered
+from canonjax.kalman.settled import SETTLED, lengthened
+from canonjax.kalman.updates import Update, dense_update, wide_update
+
+
+class Progress(NamedTuple):
+    left: Any  # samples, up to the record's end
+    run: Any  # see `lengthened`
+    loglik: Any
+    x: Array  # the predicted state
+    P: Array
+
+    @classmethod
+    def unpacked(cls, vector: Array, n: int) -> tuple["Progress", Array]:
+        end = 3 + n + n * n
+        return cls(vector[0], vector[1], vector[2], vector[3 : 3 + n], vector[3 + n : end].reshape(n, n)), vector[end:]
+
+
+@functools.cache
+def forward_pass(kind: Kind, wanted: Callable | None) -> Callable:
+    """packed [progress, doubt, theta, noise, z] -> (packed [progress, doubt], rows, slots, the doubt's responses).
+
+    The samples are z = [y, u], with NaN where y is missing. There is a doubt only if the kind has one.
+
+    wanted     a row                                       a slot
+    None       none                                        none
+    filtered   [mean, x, e]                                [cov, P]
+    smoothed   [x, weight e, whether the gain repeats]     [P, K', weight H], and one of the responses
+    filled     the same, and z                             [P, K', weight], and one of the responses
+    """
+    return as_kernel(lambda vector: _Filter(kind, wanted, vector).run(), kind, wanted is filled)
+
+
+class _Filter:
+    def __init__(self, kind: Kind, wanted: Callable | None, vector: Array) -> None:
+        self.n, self.m, self.wanted = kind.n, kind.m, wanted
+        start, rest = Progress.unpacked(vector, kind.n)
+        self.start = start._replace(left=start.left.astype(int))
+        self.doubt, rest = Doubt.unpacked(rest, kind)
+        self.system, rest = unpacked_system(rest, kind)
+        self.z = rest.reshape(-1, kind.m + kind.r)
+        self.samples = jnp.minimum(self.start.left, len(self.z))
+        self.update = functools.partial(wide_update if kind.wide else dense_update, self.system)
+        self.times_theta = times(self.system.theta.T)
+
+    def run(self) -> tuple:
+        state, doubt, responses = self.blank_state(), self.doubt, None
+        if doubt is not None:
+            state, doubt, responses = self.narrow(state, doubt)
+        state = lax.while_loop(self.goes_on, self.turn, state)
+        return packed(state.progress, doubt), state.rows, state.slots, responses
+
+    def blank_state(self) -> State:
+        n, m, (samples, channels) = self.n, self.m, self.z.shape
+        if not self.wanted:
+            return State(self.start)
+        width, numbers = 2 * n + m + 1, 2 * n * n
+        if self.wanted is not filtered:
+            width = n + m + 2 + channels * (self.wanted is filled)
+            numbers = n * n + m * n + m * (m if self.wanted is filled else n)
+        room = room_for(samples, max(numbers, 2 * n * n))
+        return State(self.start, 0, jnp.zeros((samples, width)), jnp.zeros((room, numbers)))
+
+    def at(self, state: State) -> Array:
+        return self.start.left - state.progress.left
+
+    def goes_on(self, state: State) -> Array:
+        return (self.at(state) < self.samples) & state.has_room()
+
+    def seen(self, k: Array) -> Array:
+        return ~jnp.isnan(row(self.z, k)[: self.m])
+
+    def turn(self, state: State) -> State:
+        _, run, _, _, P = state.progress
+        update = self.update(P, self.seen(self.at(state)))
+        complete, floor = update.seen.all(), jnp.diagonal(self.system.noise)[: self.n]
+        repeats = complete & (run == SETTLED)
+        run = jnp.where(complete, run, -1)
+        run = lengthened(run, P, update.following, floor, lambda: transition(self.system, update.Kt))
+        slots = with_entries(state.slots, state.slot, self.matrices(P, update))
+        k, x, loglik, rows = self.means(state, update, repeats, run == SETTLED)
+        P = lax.cond(run == SETTLED, lambda: P, lambda: update.following)
+        return State(Progress(self.start.left - k, run, loglik, x, P), state.slot + 1, rows, slots)
+
+    def matrices(self, P: Array, update: Update) -> list[Array]:
+        if self.wanted is filtered:
+            return [symmetric_sum(P, taken=(product(self.system.H, P).T, update.correction)), P]
+        kept = update.weight if self.wanted is filled else update.weight_H
+        return [P, update.Kt, kept] if self.wanted else []
+
+    def means(self, state: State, update: Update, repeats: Array, settled: Array) -> Any:
+        """Through the samples that share the update. `repeats` says whether the sample before them had it too."""
+        first, cost = self.at(state), update.constant_cost
+
+        def step(now: tuple) -> tuple:
+            k, x, loglik, rows = now
+            x_next, e, weighted, vectors = self.sample(k, x, update, repeats | (k > first))
+            rows = with_entries(rows, k, [jnp.hstack([*vectors, state.slot])] if self.wanted else [])
+            return k + 1, x_next, loglik - (cost + (weighted * e).sum()) / 2, rows
+
+        def shares_gain(now: tuple) -> Array:
+            return (now[0] == first) | (settled & (now[0] < self.samples) & self.seen(now[0]).all())
+
+        return lax.while_loop(shares_gain, step, (first, state.progress.x, state.progress.loglik, state.rows))
+
+    def sample(self, k: Array, x: Array, update: Update, repeats: Any) -> tuple[Array, Array, Array, list[Array]]:
+        """The next x, the innovations with zeros in their gaps, weight e, and the vectors of the sample's row."""
+        z = row(self.z, k)
+        y, u = jnp.split(z, [self.m])
+        x_next, y_expected = jnp.split(self.times_theta(jnp.concatenate([x, u])), [self.n])
+        e = jnp.where(update.seen, y - y_expected, 0.0)
+        push, weighted, correction = update.respond(e)
+        if self.wanted is filtered:
+            return x_next + push, e, weighted, [x + correction, x, y - y_expected]
+        return x_next + push, e, weighted, [x, weighted, repeats] + [z] * (self.wanted is filled)
+
+    def narrow(self, state: State, doubt: Doubt) -> tuple[State, Doubt, Array]:
+        """Take the samples that a doubt stays apart for, and then let it join the state."""
+        responses = None if self.wanted in (None, filtered) else jnp.zeros((len(state.slots), self.n**2))
+        was_apart, now = doubt.apart, (state, doubt, responses)
+        state, doubt, responses = lax.while_loop(lambda now: now[1].apart & self.goes_on(now[0]), self.doubt_turn, now)
+        x, P = state.progress.x, state.progress.P
+        x, P = lax.cond(was_apart & ~doubt.apart, lambda: doubt.added_to(x, P, doubt.response), lambda: (x, P))
+        return state._replace(progress=state.progress._replace(x=x, P=P)), doubt, responses
+
+    def doubt_turn(self, now: tuple[State, Doubt, Array]) -> tuple[State, Doubt, Array]:
+        state, before, responses = now
+        (left, run, loglik, x, P), slot, rows, slots = state
+        k, response = self.at(state), before.response
+        update = self.update(P, self.seen(k))
+        x_next, e, _, vectors = self.sample(k, x, update, False)
+        moved, reach = jnp.split(product(response, self.system.theta[:, : self.n].T), [self.n], 1)
+        doubt, cost = before.informed(reach, update.weight, e)
+        matrices = self.matrices(P, update)
+        if self.wanted is filtered:
+            mean, cov = doubt.added_to(vectors[0], matrices[0], response - product(reach, update.correction))
+            x, P = before.added_to(x, P, response)
+            vectors, matrices = [mean, x, vectors[2] - before.shift @ reach], [cov, P]
+        elif self.wanted:
+            responses = with_entries(responses, slot, [response])
+        if self.wanted:
+            rows, slots = with_entries(rows, k, [jnp.hstack([*vectors, slot])]), with_entries(slots, slot, matrices)
+        doubt = doubt._replace(response=moved - product(reach, update.Kt))
+        doubt = doubt._replace(apart=(left > 1) & doubt.exceeds(update.following))
+        progress = Progress(left - 1, run, loglik - (update.constant_cost + cost) / 2, x_next, update.following)
+        return State(progress, slot + 1, rows, slots), doubt, responses
