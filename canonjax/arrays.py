@@ -50,6 +50,12 @@ def as_count(name: str, value: Any, least: int = 1) -> int:
     return int(number)
 
 
+def as_fraction(name: str, value: Any) -> float:
+    if np.ndim(value) or not 0 < as_float(name, value) < 1:
+        raise ValueError(f"{name} must be a number between 0 and 1, found {value!r}")
+    return float(value)
+
+
 def as_choice(name: str, value: Any, choices: Any) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; found {value!r}")

@@ -1,19 +1,18 @@
 """What users read from error bars: standard errors, intervals, and the delta method for any function of the model."""
 
 from collections.abc import Callable
-from statistics import NormalDist
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canonjax.arrays import Array, as_float
+from canonjax.arrays import Array
 from canonjax.compiling import compiled
 from canonjax.estimate.entries import Entries, system_arrays
 from canonjax.estimate.uncertainty import ErrorBars, stderr_of
 from canonjax.forms.layout import Layout
-from canonjax.kalman.results import Interval
+from canonjax.kalman.results import Interval, normal_quantile
 from canonjax.model import Model
 from canonjax.systems.response import as_frequencies, frequency_response, poles
 
@@ -40,17 +39,6 @@ class ComplexEstimate(NamedTuple):
     def stderr(self) -> Array:
         """The root mean square distance in the complex plane."""
         return np.hypot(self.real.stderr, self.imag.stderr)
-
-
-def as_level(level: Any) -> float:
-    if np.ndim(level) or not 0 < as_float("level", level) < 1:
-        raise ValueError(f"level must be a number between 0 and 1, such as 0.95; found {level!r}")
-    return float(level)
-
-
-def normal_quantile(level: Any) -> float:
-    """How many standard errors a two-sided interval reaches to each side."""
-    return -NormalDist().inv_cdf((1 - as_level(level)) / 2)
 
 
 class Uncertain:

@@ -9,8 +9,8 @@ from canonjax.arrays import as_choice, as_count, as_float
 from canonjax.estimate.em import PlainEM, require_m_step
 from canonjax.estimate.method import Limits, Method
 from canonjax.estimate.objective import is_large
-from canonjax.estimate.prepare import unfit_reason
 from canonjax.estimate.scoring import Scoring
+from canonjax.estimate.screening import unfit_reason
 from canonjax.forms.form import Form
 from canonjax.forms.layout import STARTS, Layout, layout_of
 from canonjax.model import Model, as_delay

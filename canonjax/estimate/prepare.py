@@ -1,4 +1,4 @@
-"""One problem's records, made ready for estimation: screened, standardised and without gaps."""
+"""One problem's records, made ready for estimation: standardised and without gaps."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -6,10 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from canonjax.estimate.gaps import fill_gaps, redraw_gaps
-from canonjax.estimate.screening import unfit_reason
 from canonjax.records import driving_inputs
-
-__all__ = ["Scaling", "fill_gaps", "scaled", "scaled_pieces", "scaling_of", "standardise", "unfit_reason"]
 
 _PIECE = 1 << 14  # samples worked on at once
 _MOST_REDRAW_LAGS = 8

@@ -7,7 +7,7 @@ import numpy as np
 
 from canonjax.arrays import as_choice, as_count, is_traced
 from canonjax.estimate.predictor import MOST_SAMPLES
-from canonjax.estimate.prepare import Scaling, scaled_pieces, scaling_of, unfit_reason
+from canonjax.estimate.prepare import Scaling, scaled_pieces, scaling_of
 from canonjax.estimate.realization import (
     METHODS,
     Realization,
@@ -16,6 +16,7 @@ from canonjax.estimate.realization import (
     realize_horizons,
     refit_predictor,
 )
+from canonjax.estimate.screening import unfit_reason
 from canonjax.estimate.windows import WindowSums, horizons, window_moments, window_sums
 from canonjax.kalman.lags import compress
 from canonjax.model import Model, as_delay

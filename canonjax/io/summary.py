@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from canonjax.arrays import as_count
-from canonjax.estimate.intervals import normal_quantile
 from canonjax.estimate.result import Fit
 from canonjax.estimate.status import Status
 from canonjax.io.estimates import pole_estimates, why_no_error_bars
+from canonjax.kalman.results import normal_quantile
 from canonjax.tabulate import Table, as_html, as_text, listed
 
 UNKNOWN = "not determined"

@@ -10,9 +10,9 @@ from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.doubt import Doubt
-from canonjax.kalman.kernel import row, times
+from canonjax.kalman.kernel import row
 from canonjax.kalman.passes import Kind, State, as_kernel, packed, transition, unpacked, unpacked_system, with_entries
-from canonjax.kalman.products import entrywise, product, symmetric_sum
+from canonjax.kalman.products import entrywise, product, symmetric_sum, times
 from canonjax.kalman.segment import filled, unexplained
 from canonjax.kalman.settled import SETTLED, lengthened
 from canonjax.linalg import symmetric

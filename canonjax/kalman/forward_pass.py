@@ -9,9 +9,9 @@ from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.doubt import Doubt
-from canonjax.kalman.kernel import row, times
+from canonjax.kalman.kernel import row
 from canonjax.kalman.passes import Kind, State, as_kernel, packed, room_for, transition, unpacked_system, with_entries
-from canonjax.kalman.products import product, symmetric_sum
+from canonjax.kalman.products import product, symmetric_sum, times
 from canonjax.kalman.segment import filled, filtered
 from canonjax.kalman.settled import SETTLED, lengthened
 from canonjax.kalman.updates import Update, dense_update, wide_update

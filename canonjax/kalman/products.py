@@ -13,7 +13,7 @@ from canonjax.arrays import Array
 from canonjax.linalg import symmetric
 
 # XLA writes fast code of its own for a product with no side over the first size, and rows or columns within the second.
-_LONGEST_SIDE = 128
+LONGEST_SIDE = 128
 BAND = 32
 
 
@@ -36,8 +36,15 @@ def symmetric_sum(base: Array, added: Sequence[Array] = (), taken: Sequence[Arra
         terms = [product(factors[0][rows], *factors[1:]) for factors in (added, taken) if factors]
         return entrywise(combined, base[rows], *terms)
 
-    height = BAND if len(base) <= _LONGEST_SIDE else len(base)
+    height = BAND if len(base) <= LONGEST_SIDE else len(base)
     return _unfused(symmetric, jnp.concatenate([band(rows) for rows in _bands(len(base), height)]))
+
+
+def times(matrix: Array) -> Callable[[Array], Array]:
+    """The map from v to v @ matrix, for use in a loop. XLA takes columns past a multiple of eight one by one."""
+    width = matrix.shape[1]
+    padded = _formed(jnp.pad(matrix, ((0, 0), (0, -width % 8 if width > 4 else 0))))
+    return lambda vector: (vector @ padded)[:width]
 
 
 def entrywise(function: Callable, *matrices: Array) -> Array:
@@ -51,16 +58,16 @@ def entrywise(function: Callable, *matrices: Array) -> Array:
 def _padded_product(a: Array, b: Array) -> Array:
     """Both `a` and the result may have spare columns, which fill out a vector register."""
     a, width = a[:, : len(b)], b.shape[1]
-    if width > _LONGEST_SIDE or min(a.shape) > _LONGEST_SIDE:
+    if width > LONGEST_SIDE or min(a.shape) > LONGEST_SIDE:
         return _formed(a) @ _formed(b)
     if _is_padded(width):
         b = jnp.pad(b, ((0, 0), (0, -width % 8)))
 
     def band(rows: slice) -> Array:
-        terms = (_formed(a[rows, inner]) @ _formed(b[inner]) for inner in _bands(len(b), _LONGEST_SIDE))
+        terms = (_formed(a[rows, inner]) @ _formed(b[inner]) for inner in _bands(len(b), LONGEST_SIDE))
         return functools.reduce(operator.add, terms)
 
-    return jnp.concatenate([band(rows) for rows in _bands(len(a), BAND if width > BAND else _LONGEST_SIDE)])
+    return jnp.concatenate([band(rows) for rows in _bands(len(a), BAND if width > BAND else LONGEST_SIDE)])
 
 
 def _is_padded(width: int) -> bool:

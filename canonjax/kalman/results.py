@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from canonjax.arrays import Array, namespace
+from canonjax.arrays import Array, as_fraction, namespace
 from canonjax.kalman.moments import Repeats, written
 from canonjax.kalman.observed import Observed, each
 from canonjax.kalman.routes import solve
@@ -60,6 +60,11 @@ class Interval(NamedTuple):
     upper: Any
 
 
+def normal_quantile(level: Any) -> float:
+    """How many standard errors a two-sided interval reaches to each side."""
+    return -NormalDist().inv_cdf((1 - as_fraction("level", level)) / 2)
+
+
 def _written_when_read(name: str) -> Callable[[type[Result]], type[Result]]:
     """Lets a dataclass's field be given `Repeats`. It always reads as an array."""
 
@@ -82,9 +87,7 @@ def _std(cov: Any) -> Any:
 
 
 def _interval(mean: Any, std: Any, level: float) -> Interval:
-    if not (np.ndim(level) == 0 and np.asarray(level).dtype.kind == "f" and 0 < level < 1):
-        raise ValueError(f"level must be a probability between 0 and 1, such as 0.95; found {level!r}")
-    width = -NormalDist().inv_cdf((1 - float(level)) / 2)
+    width = normal_quantile(level)
     return Interval(each(lambda a, b: a - width * b, mean, std), each(lambda a, b: a + width * b, mean, std))
 
 

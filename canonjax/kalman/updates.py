@@ -8,8 +8,7 @@ import numpy as np
 
 from canonjax.arrays import Array
 from canonjax.kalman.faults import is_singular
-from canonjax.kalman.kernel import times
-from canonjax.kalman.products import product, symmetric_sum
+from canonjax.kalman.products import product, symmetric_sum, times
 from canonjax.kalman.system import System
 from canonjax.kalman.wide import predict_wide
 from canonjax.linalg import invert_positive

@@ -7,7 +7,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from canonjax.estimate.intervals import normal_quantile
+from canonjax.kalman.results import normal_quantile
 from canonjax.tabulate import printable
 
 DATA, MODEL, SECOND = "0.55", "C0", "C1"

@@ -6,10 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from canonjax.arrays import Array
+from canonjax.arrays import Array, as_fraction
 from canonjax.estimate.entries import Entries, linearise
 from canonjax.estimate.fit import fit, fit_batch
-from canonjax.estimate.intervals import as_level
 from canonjax.estimate.result import Fit
 from canonjax.kalman.inference import rts_smoother
 from canonjax.kalman.results import Interval
@@ -95,7 +94,8 @@ def bootstrap(fit: Fit, *, runs: int = 200, key: Any, progress: bool | None = No
 
 
 def _tails(level: float) -> list[float]:
-    return [(1 - as_level(level)) / 2, (1 + as_level(level)) / 2]
+    level = as_fraction("level", level)
+    return [(1 - level) / 2, (1 + level) / 2]
 
 
 def _constants(fit: Fit) -> np.ndarray:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from canonjax.estimate.entries import entry_shapes
-from canonjax.estimate.intervals import normal_quantile
 from canonjax.estimate.result import Fit
+from canonjax.kalman.results import normal_quantile
 from canonjax.study.cramer_rao import Bound
 
 _LEAST_FOR_NORMALITY = 20

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from canonjax.arrays import as_fraction
 from canonjax.model import Model
-from canonjax.systems.concrete import as_concrete, as_tolerance
+from canonjax.systems.concrete import as_concrete
 from canonjax.systems.reduction import essential_part
 from canonjax.systems.response import frequency_response, poles, spectrum
 from canonjax.systems.scales import nonzero, output_scale
@@ -19,7 +20,7 @@ def same_system(first: Model, second: Model, *, tol: float = SAME) -> bool:
 
     Their bases, orders, splits of the noise, first states and offsets may differ. Their `dt` may not, if both have one.
     """
-    first, second, tol = as_concrete(first, "first"), as_concrete(second, "second"), as_tolerance(tol)
+    first, second, tol = as_concrete(first, "first"), as_concrete(second, "second"), as_fraction("tol", tol)
     if first.D.shape != second.D.shape or (first.dt and second.dt and abs(first.dt / second.dt - 1) > tol):
         return False
     # A spectrum cannot tell a pole from its mirror image in the unit circle. Repeated poles have few exact digits.

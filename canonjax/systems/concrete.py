@@ -1,11 +1,11 @@
-"""The arguments of work that is done in NumPy: one model with known values, and a tolerance."""
+"""One model with known values, for work that is done in NumPy."""
 
 from typing import Any
 
 import jax
 import numpy as np
 
-from canonjax.arrays import as_float, is_traced
+from canonjax.arrays import is_traced
 from canonjax.model import Model, require_one_model
 
 
@@ -24,9 +24,3 @@ def as_concrete(model: Model, name: str = "model") -> Model:
 def changed(model: Model, **arrays: Any) -> Model:
     """A copy with computed arrays, whose rounding is not the user's to answer for, so it is not checked."""
     return Model.unchecked(model.dt, model.delay, **(model.arrays() | arrays))
-
-
-def as_tolerance(tol: Any) -> float:
-    if np.ndim(tol) or not 0 < as_float("tol", tol) < 1:
-        raise ValueError(f"tol must be a number between 0 and 1, found {tol!r}")
-    return float(tol)

@@ -3,8 +3,9 @@
 import jax
 import numpy as np
 
+from canonjax.arrays import as_fraction
 from canonjax.model import Model
-from canonjax.systems.concrete import as_concrete, as_tolerance
+from canonjax.systems.concrete import as_concrete
 from canonjax.systems.scales import nonzero, state_weights
 from canonjax.systems.similarity import in_basis
 from canonjax.systems.structure import RANK_TOLERANCE, chain_basis, scaled_sources
@@ -19,7 +20,7 @@ def minimal(model: Model, *, tol: float = RANK_TOLERANCE) -> Model:
     host = as_concrete(model)
     moved = np.column_stack([host.B, host.x0, *([_growing_modes(host)] if host.P0 is None else [])])
     covariances = [matrix for matrix in (host.Q, host.P0, host.P0_diffuse) if matrix is not None]
-    T, inverse = essential_part(host, moved, covariances, as_tolerance(tol))
+    T, inverse = essential_part(host, moved, covariances, as_fraction("tol", tol))
     if len(T) == host.order:
         return model
     if not len(T):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from canonjax.arrays import as_choice
+from canonjax.arrays import as_choice, as_fraction
 from canonjax.model import Model
-from canonjax.systems.concrete import as_concrete, as_tolerance
+from canonjax.systems.concrete import as_concrete
 from canonjax.systems.response import poles
 from canonjax.systems.scales import (
     covariance_root,
@@ -59,13 +59,13 @@ def is_controllable(model: Model, by: str = "auto", *, tol: float = RANK_TOLERAN
     model = as_concrete(model)
     B, noise = _drives(model, by)
     sources, reach = scaled_sources(model, B, [noise @ noise.T])
-    return len(chain_basis(model.F.T, sources.T, reach, as_tolerance(tol))[0]) == model.order
+    return len(chain_basis(model.F.T, sources.T, reach, as_fraction("tol", tol))[0]) == model.order
 
 
 def observability_indices(model: Model, *, by_output: bool = False, tol: float = RANK_TOLERANCE) -> tuple[int, ...]:
     """How many rows h_i F^k each output adds, taken power by power (set A) or output by output (set B)."""
     model = as_concrete(model)
-    return chain_basis(model.F, model.H, state_weights(model), as_tolerance(tol), by_output)[1]
+    return chain_basis(model.F, model.H, state_weights(model), as_fraction("tol", tol), by_output)[1]
 
 
 def row_powers(F: np.ndarray, H: np.ndarray, count: int) -> np.ndarray:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from canonjax.arrays import as_fraction
 from canonjax.model import Model
-from canonjax.systems.concrete import as_concrete, as_tolerance
+from canonjax.systems.concrete import as_concrete
 from canonjax.systems.reduction import essential_part
 from canonjax.systems.scales import input_scale, output_scale
 from canonjax.systems.structure import RANK_TOLERANCE
@@ -16,7 +17,7 @@ def zeros(model: Model, *, tol: float = RANK_TOLERANCE) -> np.ndarray:
 
     Delays and cancelled modes are left out. A model may have any number of inputs and outputs.
     """
-    model, tol = as_concrete(model), as_tolerance(tol)
+    model, tol = as_concrete(model), as_fraction("tol", tol)
     T, inverse = essential_part(model, model.B, [], tol)
     outputs, inputs = output_scale(model)[:, None], input_scale(model, model.B, model.D)
     system = T @ model.F @ inverse, T @ model.B / inputs, model.H @ inverse / outputs, model.D / outputs / inputs

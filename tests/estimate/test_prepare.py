@@ -4,7 +4,9 @@ import scipy.signal
 from hypothesis import given
 from hypothesis import strategies as st
 
-from canonjax.estimate.prepare import fill_gaps, scaled, scaled_pieces, scaling_of, unfit_reason
+from canonjax.estimate.gaps import fill_gaps
+from canonjax.estimate.prepare import scaled, scaled_pieces, scaling_of
+from canonjax.estimate.screening import unfit_reason
 from canonjax.records import Labels
 
 RNG = np.random.default_rng(0)

@@ -14,6 +14,7 @@ from canonjax.cli.arguments import parse
 from canonjax.estimate.uncertainty import ErrorBars
 from canonjax.study import monte_carlo, plan
 from canonjax.systems.concrete import as_concrete
+from canonjax.systems.similarity import about_input
 
 MODEL, FORM, KEY, STEPS = cj.Model(0.7, 1.0, 1.0, 1.0), cj.forms.ljung([1]), jax.random.key(0), 2000
 AS_SIMULATED = {"start": "steady", "offset": False}
@@ -129,7 +130,7 @@ def test_the_start_and_offsets_follow_the_simulation():
     assert chosen(P0=1 / 0.51, y_offset=3.0) == ("stationary", True)
     assert chosen(P0=0.0) == chosen(x0=1.0) == ("diffuse", False)
     u, model = np.linspace(0, 4, 50)[:, None], MODEL.replace(B=1.0, D=0.5, u_offset=1.0)
-    moved = plan._about_mean_input(as_concrete(model), u)
+    moved = about_input(as_concrete(model), u.mean(0))
     np.testing.assert_allclose([moved.y_offset, moved.x0], [[1 / 0.3 + 0.5], [-1 / 0.3]])
 
 
