@@ -24,7 +24,8 @@ _ROUNDING = 1e-6
 CERTAIN = 0.02
 # Damping below this share of the metric only keeps undetermined directions still.
 LEAST_DAMPING = 1e-10
-_LARGEST_DIRECTIONS = 2.5e7  # numbers
+# By `_information_size`. At the first a step with the information matrix takes about a third of a second.
+_COSTLY, _LARGE = 2.5e6, 2.5e7
 
 
 class Curvature(NamedTuple):
@@ -73,7 +74,7 @@ def score(layout: Layout, data: Data, x: Array, expected: Expectation) -> Array:
     return pull_back((expected.score, jnp.ones(())))[0]
 
 
-def information_size(layout: Layout) -> int:
+def _information_size(layout: Layout) -> int:
     """How many numbers the information matrix is built from. It is 0 for a physical form, which always needs that."""
     n, m = layout.form.order, layout.outputs
     return 0 if layout.form.function else layout.size * (n + m) * (2 * n + m + layout.inputs)
@@ -81,12 +82,12 @@ def information_size(layout: Layout) -> int:
 
 def is_costly(layout: Layout) -> bool:
     """Whether a climb may take minutes, so that few are made."""
-    return information_size(layout) > _LARGEST_DIRECTIONS / 5
+    return _information_size(layout) > _COSTLY
 
 
 def is_large(layout: Layout) -> bool:
     """Whether the information matrix costs too much to build."""
-    return information_size(layout) > _LARGEST_DIRECTIONS
+    return _information_size(layout) > _LARGE
 
 
 def curvature(layout: Layout, data: Data, x: Array, system: System, expected: Expectation) -> Curvature:

@@ -5,36 +5,27 @@ canonical one bend the likelihood so much that the same climb takes thousands of
 """
 
 import dataclasses
-from typing import NamedTuple
 
 import numpy as np
 
 from canonjax.estimate.job import Job, by_optax
-from canonjax.estimate.objective import information_size, is_costly, is_large
+from canonjax.estimate.objective import is_costly, is_large
 from canonjax.estimate.pool import take
 from canonjax.estimate.problem import Problem
 from canonjax.estimate.search import search
 from canonjax.estimate.starts import stages_for
-from canonjax.estimate.status import Status
 from canonjax.forms.basis import CANONICAL, basis_for
 from canonjax.forms.canonical import free
 from canonjax.forms.layout import Layout
 from canonjax.kalman.system import System
 
-_WORTH_SCOUTING = 1e6  # by `information_size`; below it the climb saves less time than it takes to compile
 _MOST_STEPS = 1000
 
 
-class Lead(NamedTuple):
-    """A problem's first start."""
-
-    values: np.ndarray
-    suffices: bool  # whether no other start is to be tried
-
-
-def scouted(job: Job, problems: dict[int, Problem]) -> dict[int, Lead]:
+def scouted(job: Job, problems: dict[int, Problem]) -> dict[int, np.ndarray]:
+    """For the problems that gain by it, the values at which the best of the usual starts ended."""
     layout = job.method.layout
-    if not job.method.is_scouted or information_size(layout) < _WORTH_SCOUTING:
+    if not (job.method.is_scouted and is_costly(layout)):
         return {}
     loose, leads = _loosened(layout), {}
     # With gaps the E-step is a scan, which costs as much as the information matrix. Only a better basis helps then.
@@ -43,13 +34,10 @@ def scouted(job: Job, problems: dict[int, Problem]) -> dict[int, Lead]:
         return {}
     method, own = by_optax(loose, by_e_step=True), [problems[i] for i in which]
     limits = job.limits._replace(max_iter=np.minimum(job.limits.max_iter, _MOST_STEPS))
-    runs, best = search(method, own, stages_for(method, own)[:1], limits)
+    runs, best = search(method, own, stages_for(method, own), limits)
     for i, run in zip(which, best, strict=True):
-        state = take(runs.state, run)
-        if state.point.objective > -np.inf:
-            suffices = state.status == Status.CONVERGED or is_costly(layout)
-            leads[i] = Lead(_values_in_form(layout, state.point.system), suffices)
-            problems[i].first_route = runs.route(run)
+        if (point := take(runs.state.point, run)).objective > -np.inf:
+            leads[i], problems[i].first_route = _values_in_form(layout, point.system), runs.route(run)
     return leads
 
 

@@ -11,7 +11,7 @@ from canonjax.estimate.drift import about_their_rest
 from canonjax.estimate.initial import values_from_init
 from canonjax.estimate.job import Job
 from canonjax.estimate.problem import Problem
-from canonjax.estimate.scouting import Lead, scouted
+from canonjax.estimate.scouting import scouted
 from canonjax.estimate.search import Starter, search
 from canonjax.estimate.starts import stages_for
 from canonjax.model import Model
@@ -28,19 +28,17 @@ def solve(job: Job, problems: Sequence[Problem], inits: Sequence[list[Model]], *
 
     stages: Any = [[functools.partial(given, k) for k in range(len(inits[0]))]]
     if not inits[0]:
-        leads = {i: Lead(values, True) for i, (_, values) in resting.items()}
+        leads = {i: values for i, (_, values) in resting.items()}
         leads |= scouted(job, {i: problem for i, problem in enumerate(problems) if i not in leads})
         stages = _led(stages_for(job.method, problems), leads)
     return fields_of(*search(job.method, problems, stages, job.limits, **options), job.dt, job.delay)
 
 
-def _led(stages: list[list[Starter]], leads: dict[int, Lead]) -> list[list[Starter]]:
-    """A lead takes the place of its problem's first start, and if it suffices, of all."""
+def _led(stages: list[list[Starter]], leads: dict[int, np.ndarray]) -> list[list[Starter]]:
+    """A problem with a lead has that as its only start."""
 
     def start(starter: Starter, which: list[int]) -> np.ndarray:
-        first = starter is stages[0][0]
-        led = {i: leads[i].values + (0 if first else np.nan) for i in leads if first or leads[i].suffices}
-        others = iter(starter([i for i in which if i not in led]))
-        return np.array([led[i] if i in led else next(others) for i in which])
+        others, blank = iter(starter([i for i in which if i not in leads])), 0 if starter is stages[0][0] else np.nan
+        return np.array([leads[i] + blank if i in leads else next(others) for i in which])
 
-    return [[functools.partial(start, starter) for starter in stage] for stage in stages] if leads else stages
+    return [[functools.partial(start, starter) for starter in stage] for stage in stages]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from reference import draw
 
 import canonjax as cj
-from canonjax.estimate import objective, scouting
+from canonjax.estimate import objective
 from canonjax.estimate.kronecker import partition_of
 from canonjax.forms.slots import Slots, named
 
@@ -52,7 +52,7 @@ def driven(seed, N):
 def test_a_climb_in_a_free_basis_ends_at_the_canonical_maximum(monkeypatch):
     form, (y, u) = cj.forms.ljung([1, 2, 2], noise="innovations"), driven(0, 6000)
     usual = cj.fit(y, form, u=u)
-    monkeypatch.setattr(scouting, "_WORTH_SCOUTING", 0)
+    monkeypatch.setattr(objective, "_COSTLY", 0)
     fit = cj.fit(y, form, u=u)
     assert fit.converged and fit.trace.loglik[0] == pytest.approx(usual.loglik, abs=1e-4)
     assert usual.trace.loglik[0] < usual.loglik - 0.01
@@ -62,7 +62,7 @@ def test_a_climb_in_a_free_basis_ends_at_the_canonical_maximum(monkeypatch):
 def test_without_the_information_matrix_the_maximum_is_the_same(monkeypatch):
     form, y = cj.thesis.experiment(1).form, draw(cj.thesis.experiment(1).model, 5000, np.random.default_rng(0))
     usual = cj.fit(y, form)
-    monkeypatch.setattr(objective, "_LARGEST_DIRECTIONS", 0)
+    monkeypatch.setattr(objective, "_LARGE", 0)
     fit = cj.fit(y, form)
     assert fit.converged and fit.loglik == pytest.approx(usual.loglik, abs=1e-4)
     assert not cj.fit(y, form, max_iter=10).converged
