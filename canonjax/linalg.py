@@ -142,10 +142,13 @@ def recurrence(A: Array, first: Array, drive: Array) -> Array:
 
 
 def long_recurrence(A: Array, first: Array, drive: Array) -> Array:
-    """The same. A step costs an accelerator microseconds, so there the blocks of a record go side by side."""
+    """The same for one vector, without the last row, from the leading columns of `drive`: a CPU then copies neither.
+
+    A step costs an accelerator microseconds, so there the blocks of a record go side by side.
+    """
     if platform() == "cpu":
-        return recurrence(A, first, drive)
-    return recurrence_in_blocks(A, first, drive)
+        return lax.scan(lambda x, push: (mv(A, x) + push[: len(A)], x), first, drive)[1]
+    return recurrence_in_blocks(A, first[None], drive[:-1, None, : len(A)])[:, 0]
 
 
 def recurrence_in_blocks(A: Array, first: Array, drive: Array) -> Array:

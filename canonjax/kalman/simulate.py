@@ -81,9 +81,10 @@ def _simulate(system: System, y_offset: Array, keys: Array, inputs: Array) -> tu
     def one_run(key: Array, run: Array) -> tuple[Array, Array]:
         # XLA draws fastest in an even number of long rows. Drawing in float64 would double the run's time.
         shape = len(noise) + len(noise) % 2, 16 * (steps // 16 + 1)
-        draws = jax.random.normal(key, shape, jnp.float32)[: len(noise)].astype(float)
-        pushes = jnp.einsum("jk,ij->ki", draws, noise)[:steps] + mm(inputs[run % len(inputs)], system.theta[:, n:].T)
-        x = long_recurrence(system.F, (system.x0 + mv(start, draws[:n, -1]))[None], pushes[:-1, None, :n])[:, 0]
+        draws = jax.random.normal(key, shape, jnp.float32)[: len(noise)]
+        pushes = jnp.einsum("jk,ij->ki", draws[:, :steps].astype(float), noise)
+        pushes += mm(inputs[run % len(inputs)], system.theta[:, n:].T)
+        x = long_recurrence(system.F, system.x0 + mv(start, draws[:n, -1].astype(float)), pushes)
         return mm(x, system.H.T) + pushes[:, n:] + y_offset, x
 
     # On a CPU one run at a time stays in the cache.
