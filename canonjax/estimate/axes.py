@@ -21,6 +21,7 @@ from canonjax.kalman.information import visibility
 from canonjax.kalman.system import System
 from canonjax.linalg import sandwich, symmetric
 
+_OVERSTATED = 1e3  # the allowance for slopes that are flatter than blockwise axes take them to be
 _FLOOR = 1e-3  # the least curvature of a covariance's factor, as a share of the most
 
 
@@ -54,7 +55,8 @@ def assessment(
 ) -> Assessment:  # fmt: skip
     if blockwise:
         axes, hidden, nudge = _block_axes(layout, x, system, expected)
-        return Assessment(jnp.sum(slope_along(layout, axes, gradient) ** 2) / 2 + hidden, axes, hidden, nudge)
+        remaining = jnp.sum(slope_along(layout, axes, gradient) ** 2) / 2 + hidden
+        return Assessment(_OVERSTATED * remaining, axes, hidden, nudge)
     model = curvature(layout, data, x, system, expected)
     remaining = jnp.sum(divide(least_damped_root(model), gradient) ** 2) / 2 + model.hidden
     axes = divide(least_damped_root(model, damping), jnp.eye(len(x)), transposed=True)

@@ -26,7 +26,6 @@ from canonjax.linalg import one_by_one
 _LBFGS = optax.lbfgs(1.0, memory_size=20, linesearch=None)
 _PATIENCE = 3
 _MOST_BLOCKED = 20  # trial points in a round that the route could not evaluate
-_OVERSTATED = 1e3  # the allowance for slopes that are flatter than blockwise axes take them to be
 _FAR = 0.02  # nats a value: after such a gain, axes that are cheap to renew are out of date
 
 
@@ -138,7 +137,7 @@ class Gradient(Method):
         local = assessment(self.layout, data, x, system, expected, memory.gradient, self.is_blockwise, damping)
         remaining, axes = jnp.where(first, jnp.inf, local.remaining), local.axes
         if self.is_blockwise:  # those axes overstate the curvature, so the last round must have gained nothing too
-            remaining = jnp.maximum(_OVERSTATED * remaining, 20 * (point.objective - memory.milestone))
+            remaining = jnp.maximum(remaining, 20 * (point.objective - memory.milestone))
 
         # A factor that has collapsed has no gradient, even where it ought to grow.
         escape = move_along(self.layout, axes, slope_along(self.layout, axes, local.nudge))
