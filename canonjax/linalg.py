@@ -54,6 +54,12 @@ def symmetric(matrix: Array) -> Array:
     return (matrix + matrix.mT) / 2
 
 
+def ridged(matrix: Array, share: float, size: Array | None = None) -> Array:
+    """With this share of `size` added to the diagonal, or 1 where that is zero. `size` is the diagonal unless given."""
+    size = jnp.diagonal(matrix) if size is None else size
+    return matrix + jnp.diag(jnp.where(size > 0, share * size, 1.0))
+
+
 @jax.jit
 def invert_positive(matrix: Array) -> tuple[Array, Array]:
     """The inverse and log-determinant of one symmetric matrix. The latter is not finite unless it is positive."""

@@ -50,13 +50,15 @@ def overlapped(launches: Sequence[Callable[[], Callable[[], Result]]]) -> list[R
     """
     if _free_threads() > 1:
         return parallel_map(lambda launch: launch()(), launches)
-    waits: list[Callable[[], Result]] = []
-
-    def step(launch: Callable[[], Callable[[], Result]]) -> list[Result]:
-        waits.append(launch())
-        return [waits.pop(0)()] if len(waits) > 1 else []
-
-    return [*itertools.chain(*parallel_map(step, launches)), *(wait() for wait in waits)]
+    results: list[Result] = []
+    wait = None
+    with devices.on_host():
+        for launch in launches:
+            _stop_if_cancelled()
+            earlier, wait = wait, launch()
+            if earlier:
+                results.append(earlier())
+        return [*results, wait()] if wait else results
 
 
 def _free_threads() -> int:

@@ -92,7 +92,7 @@ def _block_axes(layout: Layout, x: Array, system: System, expected: Expectation)
     """With the hidden gain and the nudge."""
     n, m, N, shifts = system.order, layout.outputs, expected.signals.samples, len(layout.own)
     seen, (root, first_root) = visibility(system, expected), layout.roots(x)
-    noise, first = bends(layout, x, expected, seen)
+    bent = bends(layout, x, expected, seen)
     records, W = len(expected.first.r), expected.first.W
     moment = symmetric(expected.signals.sums[0])[:-m, :-m].at[:n, :n].add(N * expected.steady.P)
     if layout.is_innovations:
@@ -100,19 +100,19 @@ def _block_axes(layout: Layout, x: Array, system: System, expected: Expectation)
         blocks = [gain, Block(root[n:], (N * (1 + jnp.eye(m))) ** -0.5, jnp.eye(m))]
         variances = jnp.ones(layout.factor.count)
     else:
-        blocks = [_factor_block(seen[own], root[own], noise.matrix[own], N) for own in _covariance_blocks(layout)]
-        variances = layout.factor.total(N * seen * (2 * seen * root**2 + _FLOOR) + noise.matrix)
+        blocks = [_factor_block(seen[own], root[own], bent.noise[own], N) for own in _covariance_blocks(layout)]
+        variances = layout.factor.total(N * seen * (2 * seen * root**2 + _FLOOR) + bent.noise)
     if layout.start == "estimated":
         mean = Block(inverse_root(records * W), jnp.ones((n, 1)), jnp.eye(1))
-        blocks += [mean, _factor_block(W, first_root, first.matrix, records)]
+        blocks += [mean, _factor_block(W, first_root, bent.first_state, records)]
 
     places, _, spreads = layout.prior
     precisions = np.bincount(places, spreads**-2.0, len(layout.names))[shifts : shifts + layout.theta.count]
     theta = _partition(layout).whitening(seen, moment, precisions)
     drifts = N * jnp.diagonal(sandwich(system.theta[:, n : n + shifts].T, seen))
-    lone = jnp.concatenate([drifts, jnp.zeros(layout.theta.count), variances, 0 * first.nudge])
-    nudge = jnp.concatenate([jnp.zeros(shifts + layout.theta.count), noise.nudge, first.nudge])
-    return BlockAxes(jnp.where(lone > 0, lone, 1.0) ** -0.5, theta, tuple(blocks)), noise.hidden + first.hidden, nudge
+    lone = jnp.concatenate([drifts, jnp.zeros(layout.theta.count), variances])
+    lone = jnp.pad(lone, (0, layout.size - len(lone)))
+    return BlockAxes(jnp.where(lone > 0, lone, 1.0) ** -0.5, theta, tuple(blocks)), bent.hidden, bent.nudge
 
 
 def _factor_block(seen: Array, root: Array, bend: Array, count: Array) -> Block:

@@ -18,7 +18,7 @@ from canonjax.estimate.status import Status
 from canonjax.forms.layout import Layout
 from canonjax.kalman.expectation import Expectation
 from canonjax.kalman.system import System
-from canonjax.linalg import invert_positive, mm, mv, one_by_one, sandwich, symmetric
+from canonjax.linalg import invert_positive, mm, mv, one_by_one, ridged, sandwich, symmetric
 
 _MOST_AT_ONCE = 150  # coefficients that are solved for as one dense system
 
@@ -70,8 +70,7 @@ def _regress(layout: Layout, weights: Array, second_moment: Array, target: Array
 
 
 def _solve(matrix: Array, right: Array) -> Array:
-    size = jnp.diagonal(matrix)
-    return mm(invert_positive(matrix + jnp.diag(jnp.where(size > 0, 1e-14 * size, 1.0)))[0], right)
+    return mm(invert_positive(ridged(matrix, 1e-14))[0], right)
 
 
 def require_m_step(layout: Layout) -> None:

@@ -13,7 +13,9 @@ import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
+from canonjax.estimate.objective import divide
 from canonjax.forms.slots import Slots
+from canonjax.linalg import ridged
 
 _RIDGE = 1e-13
 
@@ -82,6 +84,4 @@ def partition_of(slots: Slots, apart: tuple[int, ...] = ()) -> Partition:
 
 def inverse_root(matrix: Array, size: Array | None = None) -> Array:
     """U with U' matrix U = I, after a ridge in proportion to `size`, which is the diagonal unless given."""
-    size = jnp.diagonal(matrix) if size is None else size
-    root = lax.linalg.cholesky(matrix + jnp.diag(jnp.where(size > 0, _RIDGE * size, 1.0)))
-    return lax.linalg.triangular_solve(root, jnp.eye(len(root)), left_side=True, lower=True, transpose_a=True)
+    return divide(lax.linalg.cholesky(ridged(matrix, _RIDGE, size)), jnp.eye(len(matrix)), transposed=True)

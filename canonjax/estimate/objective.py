@@ -14,7 +14,7 @@ from canonjax.forms.layout import Layout
 from canonjax.kalman.expectation import Expectation
 from canonjax.kalman.information import information, visibility
 from canonjax.kalman.system import System, innovation_covariance
-from canonjax.linalg import mm, sandwich, symmetric
+from canonjax.linalg import mm, ridged, sandwich, symmetric
 
 # Nats that a shortcut may cost before a run moves to a slower route.
 _TRUNCATION = 1e-7
@@ -37,11 +37,12 @@ class Curvature(NamedTuple):
     hidden: Array  # the nats that such factors could gain, which their gradient does not show
 
 
-class Bend(NamedTuple):
-    """What the map from a factor to its covariance adds to the curvature of each of the factor's columns."""
+class Bends(NamedTuple):
+    """What the maps from factors to covariances add to the curvature of each of a factor's columns."""
 
-    matrix: Array
-    nudge: Array
+    noise: Array
+    first_state: Array
+    nudge: Array  # these two as in `Curvature`
     hidden: Array
 
 
@@ -98,17 +99,17 @@ def curvature(layout: Layout, data: Data, x: Array, system: System, expected: Ex
     """
     n, m, N = system.order, layout.outputs, expected.signals.samples
     seen, square, factor = visibility(system, expected), symmetric(expected.signals.sums[0]), layout.factor
-    noise, first = bends(layout, x, expected, seen)
+    bent = bends(layout, x, expected, seen)
     blocks = [_flat(jnp.zeros((len(layout.own),) * 2)), _flat(layout.theta.gram(seen, square[:-m, :-m]))]
     if layout.is_innovations:
         gain = jnp.kron(seen[:n, :n], N * innovation_covariance(system, expected.steady.P))
         weight = jnp.pad(expected.steady.weight, (n, 0))
         blocks += [_flat(gain), _flat(N * factor.gram(weight, jnp.eye(m))[n * m :, n * m :])]
     elif factor.count:
-        blocks.append((factor.gram(noise.matrix, jnp.eye(n + m)), factor.gram(N * seen, jnp.eye(n + m))))
+        blocks.append((factor.gram(bent.noise, jnp.eye(n + m)), factor.gram(N * seen, jnp.eye(n + m))))
     if layout.start == "estimated":
         W = len(expected.first.r) * expected.first.W
-        blocks += [_flat(W), (jnp.kron(first.matrix, jnp.eye(n)), jnp.kron(W, jnp.eye(n)))]
+        blocks += [_flat(W), (jnp.kron(bent.first_state, jnp.eye(n)), jnp.kron(W, jnp.eye(n)))]
     matrix, metric = map(_block_diagonal, zip(*blocks, strict=True))
 
     along = jax.linearize(lambda x: layout.system(x, data.variances)._replace(widening=None), x)[1]
@@ -118,22 +119,23 @@ def curvature(layout: Layout, data: Data, x: Array, system: System, expected: Ex
         matrix += slopes.T @ slopes
     if layout.own:
         metric += jnp.diag(jnp.diagonal(matrix) * (np.arange(len(x)) < len(layout.own)))
-    nudge = jnp.concatenate([jnp.zeros(len(layout.own) + layout.theta.count), noise.nudge, first.nudge])
-    return Curvature(matrix, metric, nudge, noise.hidden + first.hidden)
+    return Curvature(matrix, metric, bent.nudge, bent.hidden)
 
 
-def bends(layout: Layout, x: Array, expected: Expectation, seen: Array) -> tuple[Bend, Bend]:
-    """Of the noise and of the first state. Each nudge runs over that part's coordinates."""
+def bends(layout: Layout, x: Array, expected: Expectation, seen: Array) -> Bends:
     n, slots, (root, first_root) = layout.form.order, layout.noise, layout.roots(x)
-    noise, first = Bend(0 * seen, jnp.zeros(layout.factor.count), jnp.zeros(())), Bend(None, jnp.zeros(0), 0.0)
+    noise, first_state, noise_nudge, first_nudge = 0 * seen, None, jnp.zeros(layout.factor.count), jnp.zeros(0)
+    hidden = jnp.zeros(())
     if layout.factor.count and not layout.is_innovations:
         slope = (slots.fill(slots.read(expected.score.noise)) - slots.fixed) * slots.free
-        noise = _bend(root, slope, seen * (slots.free | np.eye(len(seen), dtype=bool)), expected.signals.samples)
-        noise = noise._replace(nudge=layout.factor.total(noise.nudge))
+        scale = seen * (slots.free | np.eye(len(seen), dtype=bool))
+        noise, nudge, hidden = _bend(root, slope, scale, expected.signals.samples)
+        noise_nudge = layout.factor.total(nudge)
     if layout.start == "estimated":
-        first = _bend(first_root, expected.score.P0, seen[:n, :n], len(expected.first.r))
-        first = first._replace(nudge=jnp.pad(first.nudge.ravel(), (n, 0)))
-    return noise, first
+        first_state, nudge, more = _bend(first_root, expected.score.P0, seen[:n, :n], len(expected.first.r))
+        first_nudge, hidden = jnp.pad(nudge.ravel(), (n, 0)), hidden + more
+    nudge = jnp.concatenate([jnp.zeros(len(layout.own) + layout.theta.count), noise_nudge, first_nudge])
+    return Bends(noise, first_state, nudge, hidden)
 
 
 def _flat(metric: Array) -> tuple[Array, Array]:
@@ -151,8 +153,7 @@ def _block_diagonal(blocks: tuple[Array, ...]) -> Array:
 def damped_root(matrix: Array, metric: Array, damping: Array) -> Array:
     """The Cholesky factor of the damped matrix, or NaN if that is not positive."""
     damped = matrix + damping * metric
-    size = jnp.abs(jnp.diagonal(damped))
-    return lax.linalg.cholesky(damped + jnp.diag(jnp.where(size > 0, 1e-14 * size, 1.0)), symmetrize_input=False)
+    return lax.linalg.cholesky(ridged(damped, 1e-14, jnp.abs(jnp.diagonal(damped))), symmetrize_input=False)
 
 
 def divide(root: Array, vector: Array, transposed: bool = False) -> Array:
@@ -171,21 +172,20 @@ def least_damped_root(model: Curvature, damping: float = LEAST_DAMPING) -> Array
     return lax.while_loop(failed, retry, (jnp.asarray(damping, float), jnp.full_like(model.matrix, jnp.nan)))[1]
 
 
-def _bend(root: Array, slope: Array, scale: Array, count: Array) -> Bend:
-    """For a covariance root root' with this slope.
+def _bend(root: Array, slope: Array, scale: Array, count: Array) -> tuple[Array, Array, Array]:
+    """For a covariance root root' with this slope: its part of the curvature, the nudge and the hidden gain.
 
     Measured against `scale`, variances lie between 0 and 1. Where the slope is negative the factor is pulled to zero
     and the bend is exact. Where it is positive the true bend has the wrong sign, and a small one stands in.
     """
-    size = jnp.diagonal(scale)
-    half = lax.linalg.cholesky(scale + jnp.diag(jnp.where(size > 0, 1e-12 * size, 1.0)))
+    half = lax.linalg.cholesky(ridged(scale, 1e-12))
     inverse = divide(half, jnp.eye(len(half)))
     slopes, axes = jnp.linalg.eigh(sandwich(inverse, slope))
     up, down, columns = jnp.maximum(slopes, 0), jnp.maximum(-slopes, 0), mm(half, axes)
     bend = 2 * mm(columns * (down + 0.2 * up), columns.T)
     nudge = 1e-6 * mm(columns * up, axes.T)
     room = jnp.maximum(1e-3 - jnp.sum(mm(columns.T, root) ** 2, axis=1), 0)
-    return Bend(bend, nudge, jnp.sum(up * jnp.minimum(room, 1e3 * up / count)))
+    return bend, nudge, jnp.sum(up * jnp.minimum(room, 1e3 * up / count))
 
 
 def _prior_errors(layout: Layout, data: Data, x: Array) -> Array:

@@ -16,7 +16,7 @@ from canonjax.arrays import Array, as_choice, namespace
 from canonjax.forms.form import Form, require_form
 from canonjax.forms.slots import Slots, all_free, covariance_entries, named
 from canonjax.kalman.system import System
-from canonjax.linalg import invert_positive, mm, powers, stein, symmetric
+from canonjax.linalg import invert_positive, mm, powers, ridged, stein, symmetric
 from canonjax.model import Model
 
 STARTS = ("steady", "stationary", "diffuse", "estimated")
@@ -247,8 +247,7 @@ def _diffuse_covariance(system: System, variances: Array) -> Array:
     seen = mm(system.H, powers(system.F, n)) / jnp.sqrt(variances)[:, None]
     information = jnp.tensordot(seen, seen, ((0, 1), (0, 1)))
     # A state that no output sees would make the inverse infinite.
-    ridge = jnp.where(jnp.diagonal(information) > 0, 1e-13 * jnp.diagonal(information), 1.0)
-    return _DIFFUSE * symmetric(invert_positive(information + jnp.diag(ridge))[0])
+    return _DIFFUSE * symmetric(invert_positive(ridged(information, 1e-13))[0])
 
 
 def _lower_root(covariance: Array) -> Array:
