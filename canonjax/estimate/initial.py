@@ -74,7 +74,8 @@ def _in_form_basis(layout: Layout, init: Model) -> Model:
 
 def _level(init: Model, problem: Problem) -> np.ndarray:
     """The outputs' offset about their mean, once the inputs' offset has moved to theirs."""
-    level = (about_input(init, problem.scaling.u_mean) if init.n_inputs else init).y_offset - problem.scaling.y_mean
+    moved = about_input(init, problem.scaling.u_mean, rcond=1e-9) if init.n_inputs else init
+    level = moved.y_offset - problem.scaling.y_mean
     # An offset that was left out says nothing of data that lie far from zero.
     return np.where((init.y_offset == 0) & (np.abs(level) > 5 * problem.scaling.y_scale), 0.0, level)
 

@@ -44,9 +44,12 @@ def scaled_condition(T: np.ndarray) -> float:
     return float(np.abs(np.linalg.eigvals(amplification)).max()) if np.isfinite(amplification).all() else np.inf
 
 
-def about_input(model: Model, u_offset: np.ndarray) -> Model:
-    """The same system with another `u_offset`, for a model of NumPy arrays. An integrator's drift is left out."""
+def about_input(model: Model, u_offset: np.ndarray, rcond: float | None = None) -> Model:
+    """The same system with another `u_offset`, for a model of NumPy arrays.
+
+    The drift of a mode that integrates, as `rcond` judges it, is left out.
+    """
     moved = u_offset - model.u_offset
-    rest = np.linalg.lstsq(np.eye(model.order) - model.F, model.B @ moved, rcond=1e-9)[0]
+    rest = np.linalg.lstsq(np.eye(model.order) - model.F, model.B @ moved, rcond=rcond)[0]
     level = model.y_offset + model.H @ rest + model.D @ moved
     return changed(model, x0=model.x0 - rest, u_offset=u_offset, y_offset=level)

@@ -208,3 +208,8 @@ def test_the_bootstrap_agrees_inside_and_respects_the_boundary(fits):
     for bad in (fits, fits[5], MODEL):
         with pytest.raises(ValueError, match="one fit that has a model"):
             cj.bootstrap(bad, key=KEY)
+
+
+def test_the_offset_follows_the_inputs_mean_whatever_the_units_of_the_states():
+    model = cj.Model([[0.5, 1e6], [0, 0.5]], [[1, 0]], np.eye(2), 1, B=[0, 1e-6])
+    np.testing.assert_allclose(about_input(as_concrete(model), np.ones(1)).y_offset, [4], rtol=1e-6)
