@@ -16,10 +16,10 @@ from canonjax.estimate.kronecker import Partition, Whitening, inverse_root, part
 from canonjax.estimate.objective import bends, curvature, divide, least_damped_root
 from canonjax.estimate.problem import Data
 from canonjax.forms.layout import Layout
-from canonjax.kalman.expectation import Expectation
-from canonjax.kalman.information import visibility
+from canonjax.kalman.estep.expectation import Expectation
+from canonjax.kalman.estep.information import visibility
 from canonjax.kalman.system import System
-from canonjax.linalg import sandwich, symmetric
+from canonjax.linalg import sandwich
 
 _OVERSTATED = 1e3  # the allowance for slopes that are flatter than blockwise axes take them to be
 _FLOOR = 1e-3  # the least curvature of a covariance's factor, as a share of the most
@@ -94,7 +94,7 @@ def _block_axes(layout: Layout, x: Array, system: System, expected: Expectation)
     seen, (root, first_root) = visibility(system, expected), layout.roots(x)
     bent = bends(layout, x, expected, seen)
     records, W = len(expected.first.r), expected.first.W
-    moment = symmetric(expected.signals.sums[0])[:-m, :-m].at[:n, :n].add(N * expected.steady.P)
+    moment = expected.square[:-m, :-m].at[:n, :n].add(N * expected.steady.P)
     if layout.is_innovations:
         gain = Block(inverse_root(seen[:n, :n]), jnp.full((n, m), N**-0.5), inverse_root(root[n:] @ root[n:].T))
         blocks = [gain, Block(root[n:], (N * (1 + jnp.eye(m))) ** -0.5, jnp.eye(m))]

@@ -16,7 +16,7 @@ from canonjax.estimate.objective import expect_at, fault, first_guess, is_large,
 from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
 from canonjax.forms.layout import Layout
-from canonjax.kalman.expectation import Expectation
+from canonjax.kalman.estep.expectation import Expectation
 from canonjax.kalman.system import System
 from canonjax.linalg import invert_positive, mm, mv, one_by_one, ridged, sandwich, symmetric
 

@@ -11,7 +11,9 @@ from canonjax.arrays import Array, is_traced, namespace
 from canonjax.estimate.em import m_step, require_m_step
 from canonjax.forms.form import Form
 from canonjax.forms.layout import Layout, layout_of
-from canonjax.kalman.expectation import Padded, expect_from_scan
+from canonjax.kalman.estep.by_filter import expect_from_filter
+from canonjax.kalman.estep.by_scan import expect_from_scan
+from canonjax.kalman.lags import Padded
 from canonjax.kalman.system import System
 from canonjax.model import Model, require_one_model
 from canonjax.records import as_records, driving_inputs
@@ -20,7 +22,7 @@ from canonjax.records import as_records, driving_inputs
 def em_step(model: Model, form: Form, y: Any, u: Any = None) -> Model:
     """The model after one E-step and one generalised-least-squares M-step. It works under jit, vmap and grad.
 
-    It scans the record, and keeps the model's offsets and first state.
+    It keeps the model's offsets and first state.
     """
     require_one_model(model)
     records = as_records(y, u)
@@ -66,7 +68,9 @@ def _step(layout: Layout, gaps: bool, model: Model, y: Array, u: Array, lengths:
     z = jnp.concatenate([jnp.where(seen, y, 0.0) - model.y_offset, u, jnp.zeros_like(y[..., :1])], axis=-1)
     system = System.of(model)
     system = system._replace(theta=jnp.pad(system.theta, ((0, 0), (0, 1))))
-    expected = expect_from_scan(system, Padded(z, lengths, seen if gaps else None), 1)
+    data = Padded(z, lengths, seen if gaps else None)
+    expect = expect_from_scan if gaps or model.P0 is not None else expect_from_filter
+    expected = expect(system, data._replace(z=jnp.where(data.inside[..., None], z, 0.0)))
     after = layout.system_of_values(m_step(layout, system, expected, expected.score), None)
     arrays = {"F": after.F, "H": after.H, "B": after.B[:, :r], "D": after.D[:, :r]}
     arrays |= {"Q": after.noise[:n, :n], "S": after.noise[:n, n:], "R": after.noise[n:, n:]}

@@ -14,7 +14,7 @@ from canonjax.estimate.problem import Problem, Route
 from canonjax.estimate.sensitivity import free_of_the_start, record_information
 from canonjax.estimate.uncertainty import RANK_TOLERANCE, ErrorBars, error_bars_from, scaled_spectrum, with_prior
 from canonjax.forms.layout import Layout
-from canonjax.kalman.information import information
+from canonjax.kalman.estep.information import information
 from canonjax.kalman.system import System
 from canonjax.parallel import first_call_alone, parallel_map, single_threaded_blas
 from canonjax.progress import progress_bar

@@ -19,7 +19,7 @@ from canonjax.estimate.method import Limits, Method, Point, State, Steps, choose
 from canonjax.estimate.objective import CERTAIN, expect_at, fault, is_large, log_prior, score
 from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
-from canonjax.kalman.expectation import Expectation
+from canonjax.kalman.estep.expectation import Expectation
 from canonjax.linalg import one_by_one
 
 # The coordinates make unit steps right. A line search would compile the likelihood three more times.
@@ -97,7 +97,7 @@ class Gradient(Method):
         """Evaluate where the optimizer last stepped to, and step on. The default halves a step that lost."""
         memory, default = state.memory, self.optimizer is None
         # L-BFGS caps its first step at length 1, which should not shrink as the outputs grow many.
-        samples = _samples(data) * (self.layout.outputs if default and self.is_blockwise else 1)
+        samples = data.records.samples * (self.layout.outputs if default and self.is_blockwise else 1)
         v, moved = memory.v + memory.update, memory.update.any()
 
         def point_at(v: Array) -> Array:
@@ -115,7 +115,7 @@ class Gradient(Method):
         promised, blocked = -samples * slope @ update, state.blocked + ~finite
         outdated = self.is_blockwise & accepted & (objective > memory.milestone + _FAR * samples)
         status = first_that_holds(
-            (~finite & (not default), Status.DIVERGED if route.kind == "scan" else Status.FORGETS_SLOWLY),
+            (~finite & (not default), Status.DIVERGED if route.is_exact else Status.FORGETS_SLOWLY),
             ((iterations >= limits.max_iter) | ~(finite | moved), Status.TO_ASSESS),
             ((outdated | (blocked > _MOST_BLOCKED)) & default, Status.TO_ASSESS),
             (accepted & moved & (promised <= 1e-5 * limits.tol) & default, Status.TO_ASSESS),
@@ -150,7 +150,7 @@ class Gradient(Method):
         # The optimizer cannot cross the route's limits, so the run leaves before it reaches them.
         unfit = fault(expected, margin=30)
         status = first_that_holds(
-            ((unfit != Status.RUNNING.value) & (route.kind == "scan"), Status.BAD_START),
+            ((unfit != Status.RUNNING.value) & route.is_exact, Status.BAD_START),
             (remaining < jnp.where(idle > 0, 1, CERTAIN) * limits.tol, Status.CONVERGED),
             ((state.iterations >= limits.max_iter) & ~first, Status.LIMIT),
             (unfit != Status.RUNNING.value, unfit),
@@ -158,7 +158,3 @@ class Gradient(Method):
             ((idle >= _PATIENCE) & (limits.tol > 0) & (self.optimizer is None), Status.STALLED),
         )
         return State(point, status, state.iterations, remaining, 0 * state.blocked, memory)
-
-
-def _samples(data: Data) -> Array:
-    return data.records.samples if hasattr(data.records, "samples") else data.records.lengths.sum()

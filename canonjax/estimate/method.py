@@ -14,7 +14,7 @@ from canonjax.arrays import Array
 from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
 from canonjax.forms.layout import Layout
-from canonjax.kalman.expectation import Expectation
+from canonjax.kalman.estep.expectation import Expectation
 from canonjax.kalman.system import System
 
 
@@ -159,7 +159,7 @@ def judge_trial(route: Route, state: State, trial: Point, fault: Array) -> tuple
     """
     trusted, first = fault == Status.RUNNING.value, jnp.isneginf(state.point.objective)
     blocked = state.blocked + ~trusted
-    if route.kind == "scan":
+    if route.is_exact:
         status = first_that_holds((first & ~trusted, Status.BAD_START))
     else:
         tempting = (trial.objective > state.point.objective) & (blocked > 1)

@@ -11,10 +11,10 @@ from canonjax.arrays import Array
 from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
 from canonjax.forms.layout import Layout
-from canonjax.kalman.expectation import Expectation
-from canonjax.kalman.information import information, visibility
+from canonjax.kalman.estep.expectation import Expectation
+from canonjax.kalman.estep.information import information, visibility
 from canonjax.kalman.system import System, innovation_covariance
-from canonjax.linalg import mm, ridged, sandwich, symmetric
+from canonjax.linalg import mm, ridged, sandwich
 
 # Nats that a shortcut may cost before a run moves to a slower route.
 _TRUNCATION = 1e-7
@@ -98,7 +98,7 @@ def curvature(layout: Layout, data: Data, x: Array, system: System, expected: Ex
     where the noise is singular.
     """
     n, m, N = system.order, layout.outputs, expected.signals.samples
-    seen, square, factor = visibility(system, expected), symmetric(expected.signals.sums[0]), layout.factor
+    seen, square, factor = visibility(system, expected), expected.square, layout.factor
     bent = bends(layout, x, expected, seen)
     blocks = [_flat(jnp.zeros((len(layout.own),) * 2)), _flat(layout.theta.gram(seen, square[:-m, :-m]))]
     if layout.is_innovations:

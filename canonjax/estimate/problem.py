@@ -7,27 +7,33 @@ import numpy as np
 
 from canonjax.arrays import Array
 from canonjax.estimate.prepare import Scaling, scaled, scaling_of
-from canonjax.kalman.expectation import Expectation, Padded, expect_from_filter, expect_from_lags, expect_from_scan
-from canonjax.kalman.lags import LagSums, compress
+from canonjax.kalman.estep.by_filter import expect_from_filter
+from canonjax.kalman.estep.by_lags import expect_from_lags
+from canonjax.kalman.estep.by_scan import expect_from_scan
+from canonjax.kalman.estep.expectation import Expectation
+from canonjax.kalman.lags import LagSums, Padded, compress
 from canonjax.kalman.system import System
 
 # Each rung is compiled once for a form, whatever the records' length.
 LADDER = (64, 256, 1024, 4096)
-# Up to this many samples the scan is quick, and one more route would cost more to compile than it saves.
-_QUICK_SCAN = 4096
-_QUICK_SIZE = 16  # states and outputs, past which the cost of a sample grows with their cube
+# Past the first, a rung repays its compilation where the records have this many samples for each lag.
+_SAMPLES_A_LAG = 16
+_LONG = 4096  # samples
 
 
 class Route(NamedTuple):
-    kind: str  # "lags", "filter" or "scan": see canonjax.kalman.expectation
-    lags: int
+    kind: str  # "lags", "filter" or "scan": see canonjax.kalman.estep
+    lags: int = 0
+
+    @property
+    def is_exact(self) -> bool:
+        """Whatever the system, so that no other route would do better."""
+        return self.kind != "lags"
 
     def expect(self, system: System, records: Any, guess: Array) -> Expectation:
         if self.kind == "lags":
             return expect_from_lags(system, records, guess)
-        if self.kind == "filter":
-            return expect_from_filter(system, records, self.lags, guess)
-        return expect_from_scan(system, records, self.lags)
+        return (expect_from_filter if self.kind == "filter" else expect_from_scan)(system, records)
 
 
 class Data(NamedTuple):
@@ -78,8 +84,9 @@ class Problem:
         self.units = np.concatenate([self.scaling.y_scale, self.scaling.u_scale, [1.0]])
         missing = 0 if survey else sum(int(np.isnan(y).sum()) for y in ys)
         self.has_gaps, self.observations = missing > 0, sum(self.lengths) * len(self.variances) - missing
-        self.is_long = sum(self.lengths) > _QUICK_SCAN
+        self.is_long = sum(self.lengths) > _LONG
         self.first_route = self.route(0)
+        self.cancels = False  # whether the records are so predictable that their lag sums would lose digits
         self._data: dict[Any, Data] = {}
 
     @_remembered
@@ -96,22 +103,18 @@ class Problem:
     def is_weakly_predictable(self) -> bool:
         return bool(weakly_predictable(self.summary.sums, self.summary.samples, len(self.variances)))
 
-    def route(self, lags: float, cancels: bool = False, order: int = 0) -> Route:
-        """The cheapest route for a filter that forgets within `lags`. `cancels`: the data's lag sums lose digits."""
-        scan = sum(self.lengths) * max((order + len(self.variances)) / _QUICK_SIZE, 1) ** 3
-        for rung in LADDER:
-            pays = scan > _QUICK_SCAN and 8 * rung * len(self.lengths) <= scan
-            worthwhile = pays or (rung == LADDER[0] and not cancels)
-            if lags <= rung <= min(self.lengths) and worthwhile and not self.has_gaps:
-                return Route("filter" if cancels else "lags", rung)
-        length = padded_length(max(self.lengths))
-        return Route("scan", length if length <= 2048 else LADDER[1] if lags <= LADDER[1] else min(length, LADDER[-1]))
+    def route(self, lags: float) -> Route:
+        """The cheapest route for a filter that forgets within `lags`."""
+        if self.has_gaps:
+            return Route("scan")
+        most = min(max(sum(self.lengths) / len(self.lengths) / _SAMPLES_A_LAG, LADDER[0]), *self.lengths)
+        return next((Route("lags", rung) for rung in LADDER if lags <= rung <= most), Route("filter"))
 
     def expect_filter(self, A: np.ndarray, Sigma_e: np.ndarray) -> None:
         """Begin runs on the route that this predictor of the standardised data needs, and compile no other."""
-        cancels = 2e-16 * sum(self.lengths) > 1e-6 * np.diagonal(Sigma_e).min()
+        self.cancels = 2e-16 * sum(self.lengths) > 1e-6 * np.diagonal(Sigma_e).min()
         # Many states lengthen the memory, whatever the poles.
-        self.first_route = self.route(lags_needed(A) + len(A) * self.is_long, cancels, len(A))
+        self.first_route = self.route(np.inf if self.cancels else lags_needed(A) + len(A) * self.is_long)
 
     def data(self, route: Route) -> Data:
         key = route.lags if route.kind == "lags" else "padded"

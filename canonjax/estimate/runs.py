@@ -11,7 +11,7 @@ import numpy as np
 from canonjax.estimate.history import History
 from canonjax.estimate.method import Limits, Method, Point, State
 from canonjax.estimate.pool import put, take, zero_rows
-from canonjax.estimate.problem import LADDER, Problem, Route, lags_needed
+from canonjax.estimate.problem import Problem, Route, lags_needed
 from canonjax.estimate.rounds import Group, Outcome, Rounds
 from canonjax.estimate.status import Status
 
@@ -35,7 +35,8 @@ class Runs:
         self._slots = self.owners * at_once + np.arange(count) % starts % at_once
         self._rounds = Rounds(method, problems, limits, len(problems) * at_once, batched, accelerator)
         self._routes: dict[Route, int] = {}
-        self._route, self.lags, self._returns, self._reflections = np.zeros((4, count), int)
+        self._route, self._returns, self._reflections = np.zeros((3, count), int)
+        self.lags = np.zeros(count)  # the rung, or on an exact route what the predictor needs
         self._cancels = np.zeros(count, bool)
 
     def route(self, run: int) -> Route:
@@ -44,7 +45,7 @@ class Runs:
     def begin(self, runs: np.ndarray, x: np.ndarray) -> None:
         for run, i in zip(runs.tolist(), self.owners[runs].tolist(), strict=True):
             self._set_route(run, self.problems[i].first_route)
-            self._cancels[run] = self.problems[i].first_route.kind == "filter"
+            self._cancels[run] = self.problems[i].cancels
         self.history.begin(runs)
         self._restart(runs, x)
 
@@ -69,31 +70,24 @@ class Runs:
         if reflected.any():
             self._reflections[runs[reflected]] += 1
             self._restart(runs[reflected], twins)
-        scans = np.array([route.kind == "scan" for route in self._routes])[self._route[runs]]
-        restless = (state.status > Status.TO_ASSESS) | (scans & (state.status == Status.RUNNING))
+        exact = np.array([route.is_exact for route in self._routes])[self._route[runs]]
+        restless = (state.status > Status.TO_ASSESS) | (exact & (state.status == Status.RUNNING))
         if moved := [run for run in runs[restless & ~reflected].tolist() if self._reroute(run)]:
             self._restart(np.array(moved), self.state.point.x[moved])
 
     def _reroute(self, run: int) -> bool:
-        problem, old, status = self.problems[self.owners[run]], self.route(run), self.state.status[run]
-        if status == Status.CANCELS:
-            self._cancels[run], lags = True, float(old.lags)
-        elif status == Status.FORGETS_SLOWLY:
-            lags = max(old.lags + 1, lags_needed(self.state.point.A[run]))
-        elif self._returns[run] < _MOST_RETURNS and old.lags > LADDER[0]:
-            lags = 1.5 * lags_needed(self.state.point.A[run])
-        else:
-            return False
-        new = problem.route(lags, self._cancels[run], self.method.layout.form.order)
-        if status == Status.RUNNING:
-            if new.kind == "scan" and new.lags <= old.lags:
-                return False
-            self._returns[run] += 1
-        self._set_route(run, new)
-        return True
+        """Move a run that its route cannot serve, or one on an exact route that the lag sums now would."""
+        old, needed = self.route(run), lags_needed(self.state.point.A[run])
+        self._cancels[run] |= self.state.status[run] == Status.CANCELS
+        lags = 1.5 * needed if old.is_exact else max(old.lags + 1, needed)
+        unfit = self._cancels[run] or (old.is_exact and self._returns[run] >= _MOST_RETURNS)
+        new = self.problems[self.owners[run]].route(np.inf if unfit else lags)
+        self._returns[run] += old.is_exact and new != old
+        self._set_route(run, new, needed)
+        return new != old
 
-    def _set_route(self, run: int, route: Route) -> None:
-        self._route[run], self.lags[run] = self._routes.setdefault(route, len(self._routes)), route.lags
+    def _set_route(self, run: int, route: Route, needed: float = 0) -> None:
+        self._route[run], self.lags[run] = self._routes.setdefault(route, len(self._routes)), route.lags or needed
 
     def _restart(self, runs: np.ndarray, x: np.ndarray) -> None:
         blank = self.method.blank_state

@@ -30,7 +30,7 @@ from canonjax.estimate.objective import (
 )
 from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
-from canonjax.kalman.expectation import Expectation
+from canonjax.kalman.estep.expectation import Expectation
 from canonjax.linalg import one_by_one
 
 _FIRST_DAMPING = 1e-2

@@ -23,6 +23,27 @@ class LagSums(NamedTuple):
     samples: Array  # the records' total length
 
 
+class Padded(NamedTuple):
+    """Whole records, filled with zeros to one length."""
+
+    z: Array  # (records, N, p)
+    lengths: Array  # (records,)
+    seen: Array | None = None  # (records, N, m), where there are gaps
+
+    @property
+    def samples(self) -> Array:
+        return self.lengths.sum().astype(float)
+
+    @property
+    def inside(self) -> Array:
+        return np.arange(self.z.shape[1]) < self.lengths[:, None]
+
+    def backwards(self) -> Array:
+        """z with each record's samples latest first."""
+        rows = (self.lengths[:, None] - 1 - np.arange(self.z.shape[1]))[..., None]
+        return namespace(self).take_along_axis(self.z, rows.clip(0), axis=1) * (rows >= 0)
+
+
 def lag_sums(z: Array, lags: int) -> Array:
     """The sums of z[k + d] z[k]' for d = 0..lags, from records z of shape (records, N, p), by blockwise FFT."""
     xp = namespace(z)

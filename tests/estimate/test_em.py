@@ -8,7 +8,8 @@ from reference import dense_posterior, draw, random_model
 import canonjax as cj
 from canonjax.estimate.em import m_step
 from canonjax.forms.layout import layout_of
-from canonjax.kalman.expectation import Padded, expect_from_scan
+from canonjax.kalman.estep.by_scan import expect_from_scan
+from canonjax.kalman.lags import Padded
 from canonjax.kalman.system import System
 
 FORM = cj.forms.type3((2, 0), noise="correlated")
@@ -47,6 +48,17 @@ def test_em_step_is_generalised_least_squares(case):
     np.testing.assert_array_equal(after.P0, model.P0)
 
 
+@pytest.mark.parametrize("P0", [None, np.eye(2)])
+def test_em_step_on_records_of_different_lengths_does_not_depend_on_the_offsets(case, P0):
+    model, y, u, _ = case
+    ys, us, model = [y, y[:9]], [u, u[:9]], model.replace(P0=P0)
+    plain = cj.em_step(model, FORM, ys, us)
+    moved = cj.em_step(model.replace(u_offset=5, y_offset=[7, 7]), FORM, [y + 7 for y in ys], [u + 5 for u in us])
+    for name in "FBHDQSR":
+        np.testing.assert_allclose(getattr(moved, name), getattr(plain, name), atol=1e-10)
+    assert cj.loglik(plain, ys, us) > cj.loglik(model, ys, us)
+
+
 def test_the_rowwise_step_is_one_regression_a_row(case):
     model, y, u, moments = case
     layout, system = layout_of(FORM, 2, 1, False, "steady"), System.of(model)
@@ -54,7 +66,7 @@ def test_the_rowwise_step_is_one_regression_a_row(case):
 
     @jax.jit
     def step(system):
-        expected = expect_from_scan(system, Padded(np.c_[y, u, 0 * u][None], np.array([N]), None), 1)
+        expected = expect_from_scan(system, Padded(np.c_[y, u, 0 * u][None], np.array([N]), None))
         return layout.system_of_values(m_step(layout, system, expected, expected.score, rowwise=True), None)
 
     after, (theta, noise) = step(system), textbook_step(model, moments, np.eye(4))

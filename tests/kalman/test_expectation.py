@@ -1,6 +1,8 @@
 import jax
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from reference import dense_posterior, draw, random_model
 
 import canonjax as cj
@@ -8,6 +10,8 @@ from canonjax.compiling import small_jit
 from canonjax.estimate.objective import fault, first_guess
 from canonjax.estimate.problem import Problem, Route
 from canonjax.estimate.status import Status
+from canonjax.kalman.estep.power_sums import power_sums
+from canonjax.kalman.lags import Padded
 from canonjax.kalman.system import System
 
 expect = small_jit(
@@ -28,16 +32,14 @@ def problem_of(ys, us=None, offset=False):
 
 
 def by_first_trusted_route(system, problem):
-    route, cancels = problem.route(0), False
+    route = problem.route(0)
     while (verdict := fault(found := expect(route, system, problem.data(route).records))) != Status.RUNNING:
-        cancels |= verdict == Status.CANCELS
-        route = problem.route(route.lags + (verdict != Status.CANCELS), cancels)
+        route = problem.route(np.inf if verdict == Status.CANCELS else route.lags + 1)
     return route, found
 
 
 def by_scan(system, problem):
-    route = Route("scan", 32)
-    return expect(route, system, problem.data(route).records)
+    return expect(Route("scan"), system, problem.data(Route("scan")).records)
 
 
 def assert_same_e_step(found, reference):
@@ -68,11 +70,11 @@ def observer(poles):
 def hard_cases():
     ar = observer(0.8 * np.exp(1j * np.pi * np.r_[1:7, -6:0] / 7.3))
     return {
-        "slow filter": (cj.Model([[1.0, 0], [0, 0.5]], [[1.0, 1]], np.diag([1e-4, 1e-3]), 1.0), 40_000, "lags"),
+        "slow filter": (cj.Model([[1.0, 0], [0, 0.5]], [[1.0, 1]], np.diag([1e-4, 1e-3]), 1.0), 70_000, "lags"),
         "AR(12)": (innovations(ar, ar[:, 0]), 1000, "lags"),
         "eightfold pole": (innovations(np.eye(8, k=1), -observer([0.5] * 8)[:, 0]), 5000, None),
         "double integrator": (cj.Model([[1.0, 1], [0, 1]], [[1.0, 0]], np.eye(2), 1.0), 40_000, "filter"),
-        "20 samples": (cj.Model([[0.5, 1], [0, 0.3]], [[1.0, 0]], np.eye(2), 1.0), 20, "scan"),
+        "20 samples": (cj.Model([[0.5, 1], [0, 0.3]], [[1.0, 0]], np.eye(2), 1.0), 20, "filter"),
         "level of 1e6": (cj.Model([[0.5, 1], [0, 0.3]], [[1.0, 0]], np.eye(2), 1.0, y_offset=1e6), 40_000, "lags"),
     }
 
@@ -86,6 +88,54 @@ def test_the_chosen_route_matches_the_scan(name):
     route, found = by_first_trusted_route(system, problem)
     assert kind in (route.kind, None)
     assert_same_e_step(found, by_scan(system, problem))
+
+
+def never_forgetting():
+    return {
+        "constant level": cj.Model([[1.0, 0], [0, 0.5]], [[1.0, 1]], np.diag([0, 1.0]), 1.0),
+        "straight line": cj.Model([[1.0, 1], [0, 1]], [[1.0, 0]], np.zeros((2, 2)), 1.0),
+        "pure tone": cj.Model([[0.6, 0.8], [-0.8, 0.6]], [[1.0, 0]], np.zeros((2, 2)), 1.0),
+        "differenced noise": innovations(np.eye(2, k=1), [-1.0, 0]),
+        "zero at 0.9999": innovations(np.eye(2, k=1), [-0.9999, 0]),
+    }
+
+
+@pytest.mark.parametrize("name", never_forgetting())
+@pytest.mark.parametrize("start", [{"P0_diffuse": 1e4 * np.eye(2)}, {"P0": 3 * np.eye(2)}], ids=["diffuse", "given"])
+def test_the_steady_filter_is_exact_though_it_never_forgets(name, start):
+    model, rng = never_forgetting()[name].replace(**start), np.random.default_rng(0)
+    ys = [draw(model.replace(x0=[1, 0.1]), N, rng) for N in (255, 1, 130)]
+    problem = problem_of(ys)
+    system = system_of(model, problem)
+    found = expect(Route("filter"), system, problem.data(Route("filter")).records)
+    np.testing.assert_allclose(found.loglik, cj.loglik(model, ys), rtol=1e-9)
+    assert_same_e_step(found, by_scan(system, problem))
+
+
+@given(st.integers(0, 2**32), st.lists(st.integers(1, 64), min_size=2, max_size=2), st.floats(0.1, 1.2))
+def test_the_steady_filter_matches_a_dense_gaussian_at_any_lengths(seed, lengths, radius):
+    rng = np.random.default_rng(seed)
+    model = random_model(rng, 3, 2, 1, radius=radius, correlated=True, P0_diffuse=10 * np.eye(3))
+    z = rng.standard_normal((2, 64, 3)) * (np.arange(64) < np.c_[lengths])[..., None]
+    found = expect(Route("filter"), System.of(model), Padded(z, np.array(lengths)))
+    assert_same_e_step(found, expect(Route("scan"), System.of(model), Padded(z, np.array(lengths))))
+    if radius < 1:  # the dense covariance of an unstable system is too ill-conditioned
+        dense = sum(dense_posterior(model, own[:N, :2], own[:N, 2:])[0] for own, N in zip(z, lengths, strict=True))
+        np.testing.assert_allclose(found.loglik, dense, rtol=1e-10)
+
+
+@given(st.integers(0, 2**32), st.lists(st.integers(1, 100), min_size=2, max_size=2))
+def test_power_sums_of_whole_records_hold_every_pair_of_samples(seed, lengths):
+    rng = np.random.default_rng(seed)
+    A = np.linalg.qr(rng.standard_normal((3, 3)))[0]
+    z = rng.standard_normal((2, 100, 4)) * (np.arange(100) < np.c_[lengths])[..., None]
+    found = POWER_SUMS(A, Padded(z, np.array(lengths)))
+    powers = np.array([np.linalg.matrix_power(A, d) for d in range(100)])
+    lagged = np.array([np.einsum("rka,rkb->ab", z[:, d + 1 :], z[:, : 99 - d]) for d in range(100)])
+    np.testing.assert_allclose(found.lagged, np.einsum("dij,dab->iajb", powers, lagged), atol=1e-10)
+    for i, N in enumerate(lengths):
+        for end, rows in ((found.head, z[i, :N]), (found.tail, z[i, :N][::-1])):
+            np.testing.assert_allclose(end[i], np.einsum("da,dij->aij", rows, powers[:N]), atol=1e-10)
 
 
 @pytest.fixture(scope="module", params=["diffuse", "given"])
@@ -122,4 +172,4 @@ def test_the_score_is_the_gradient_of_loglik(experiments, gaps):
         np.testing.assert_allclose(found, expected, rtol=1e-8, atol=1e-8)
 
 
-GRADIENT = small_jit(jax.grad(cj.loglik))
+GRADIENT, POWER_SUMS = small_jit(jax.grad(cj.loglik)), small_jit(power_sums)

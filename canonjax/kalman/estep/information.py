@@ -8,19 +8,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from canonjax.arrays import Array
-from canonjax.kalman.expectation import Expectation
+from canonjax.kalman.estep.expectation import Expectation
+from canonjax.kalman.estep.power_sums import power_sums
+from canonjax.kalman.lags import Padded
 from canonjax.kalman.system import System
-from canonjax.linalg import mm, persistence, powers, sandwich, stein, symmetric
+from canonjax.linalg import mm, persistence, sandwich, stein, symmetric
 
 
 def information(system: System, expected: Expectation, directions: System) -> Array:
     """Along `directions`: changes of the system's arrays, stacked on a leading axis."""
     gain, signals, H = expected.steady, expected.signals, system.H
-    (m, n), (records, lags, q), N = H.shape, signals.head.shape, signals.samples
-    count = len(directions.theta)
     A, W = _settling(system, expected)
-    A_powers = powers(A, lags)
-    square = symmetric(signals.sums[0])
+    square, kernel, head, tail = power_sums(A, signals)
+    (m, n), (records, q), N, count = H.shape, head.shape[:2], signals.samples, len(directions.theta)
 
     d_P, d_K, d_Sigma = _steady_tangents(system, expected, directions, A)
     # The errors change by -(H dx + direct signals), where dx[k+1] = A dx[k] + drive signals[k].
@@ -29,17 +29,16 @@ def information(system: System, expected: Expectation, directions: System) -> Ar
     drive = jnp.concatenate([own_drive, d_K], axis=-1)
     weighted_direct, weighted_drive = _left(gain.weight, direct), _left(W, drive)
     ahead = jnp.pad(_left(H.T, weighted_direct), ((0, 0), (0, 0), (0, m))) + _left(A.T, weighted_drive)
-    kernel = jnp.tensordot(A_powers, signals.sums[1:], (0, 0)).transpose(0, 2, 1, 3).reshape(n * q, n * q)
-    lagged = weighted_drive @ square + 2 * (ahead.reshape(count, -1) @ kernel).reshape(count, n, q)
+    lagged = weighted_drive @ square + 2 * (ahead.reshape(count, -1) @ kernel.reshape(n * q, -1)).reshape(count, n, q)
     from_outputs = _inner(weighted_direct @ square[:-m, :-m], direct)
     scaled = _left(gain.weight, d_Sigma)
     matrix = from_outputs + _inner(lagged, drive) + N / 2 * _inner(scaled, scaled.mT)
 
     # The lag sums run on past each record's end, and know nothing of its first state.
-    last = jnp.einsum("pjl,rijl->pri", drive, jnp.einsum("dij,rdl->rijl", A_powers, signals.tail))
+    last = jnp.einsum("pjl,rlij->pri", drive, tail)
     matrix -= _inner(last @ W, last)
     if system.P0 is not None or system.widening is not None:
-        first = jnp.einsum("pjl,rjil->pri", ahead, jnp.einsum("dji,rdl->rjil", A_powers, signals.head))
+        first = jnp.einsum("pjl,rlji->pri", ahead, head)
         whole = _power(A, N / records)
         first -= last @ mm(W, whole)
         matrix += _first_state_part(system, expected, directions, first, d_P, W - sandwich(whole.T, W))
@@ -56,9 +55,10 @@ def visibility(system: System, expected: Expectation) -> Array:
 
 def _settling(system: System, expected: Expectation) -> tuple[Array, Array]:
     """A, shrunk just enough that its sums converge, and that the lags hold them if the record is longer; and its W."""
-    gain, (records, lags, _) = expected.steady, expected.signals.head.shape
+    gain, signals = expected.steady, expected.signals
+    records, lags, _ = (signals.z if isinstance(signals, Padded) else signals.head).shape
     left = persistence(_power(gain.A, lags))
-    allowed = jnp.where(lags < expected.signals.samples / records, 1e-9, 0.9)
+    allowed = jnp.where(lags < signals.samples / records, 1e-9, 0.9)
     A = gain.A * jnp.minimum(1.0, (allowed / (left + 1e-300)) ** (0.5 / lags))
     return A, symmetric(stein(A.T, sandwich(system.H.T, gain.weight)))
 

@@ -1,0 +1,64 @@
+"""The E-step by the time-varying filter and smoother: exact for any gaps, and any P0 with or without a steady state."""
+
+import jax
+import jax.numpy as jnp
+
+from canonjax.arrays import Array
+from canonjax.kalman.estep.expectation import Expectation, of_all_records, read_moments, smoothed, through_the_start
+from canonjax.kalman.lags import Padded
+from canonjax.kalman.riccati import steady_gain
+from canonjax.kalman.scan import Sweep, sweep
+from canonjax.kalman.system import Gain, System
+from canonjax.linalg import mm, sandwich
+
+
+def expect_from_scan(system: System, data: Padded) -> Expectation:
+    m = len(system.H)
+    steady = steady_gain(system)
+    P0 = steady.P if system.P0 is None else system.P0
+
+    def one_record(z: Array, seen: Array, inside: Array) -> tuple:
+        u = z[:, m:]
+        swept = sweep(system, P0, z[:, :m], u, seen, inside)
+        signals = jnp.concatenate([swept.x, u, swept.e], axis=-1)
+        return swept.loglik, _swept_moments(system, swept, u, inside), swept.first, swept.first.slope, signals
+
+    seen, axis = (jnp.ones((data.z.shape[1], m), bool), None) if data.seen is None else (data.seen, 0)
+    loglik, moments, first, slope, signals = jax.vmap(one_record, (0, axis, 0))(data.z, seen, data.inside)
+    first, slope, through_P = of_all_records(first), slope.sum(0), _state_columns(steady, system.B.shape[1])
+    moments = moments.sum(0) + sandwich(through_P, through_the_start(system, steady, slope))
+    score, second_moment = read_moments(system, moments, first, slope)
+    square = jnp.tensordot(signals, signals, ((0, 1), (0, 1)))
+    return Expectation(loglik.sum(), score, second_moment, steady, Padded(signals, data.lengths), square, first)
+
+
+def _state_columns(gain: Gain, inputs: int) -> Array:
+    """The slope of g in the adjoint."""
+    unit = jnp.broadcast_to(jnp.eye(gain.P.shape[-1]), gain.P.shape)
+    none = jnp.zeros((*gain.P.shape[:-2], inputs, gain.P.shape[-1]))
+    return jnp.concatenate([unit, -gain.K.mT, mm(gain.P, gain.A.mT), none], axis=-2)
+
+
+def _swept_moments(system: System, swept: Sweep, u: Array, inside: Array) -> Array:
+    """The expected sum of g g' over one record."""
+    gains, H = swept.gains, system.H
+    m, n = H.shape
+
+    def total(left: Array, right: Array) -> Array:
+        return jnp.tensordot(left, right, ((0, 2), (0, 2)))
+
+    means = smoothed(system, gains, swept.r[..., None], swept.x[..., None], u[..., None], swept.e[..., None])
+    through_r = _state_columns(gains, u.shape[1])
+    moments = total(means, means) - total(mm(through_r, swept.W), through_r)
+    if system.widening is not None:
+        moved = jnp.where(inside[:, None, None], swept.response, 0.0)
+        adjoint = -mm(swept.W, gains.A, moved)
+        columns = smoothed(system, gains, adjoint, moved, jnp.zeros((*u.shape, n)), -mm(H, moved))
+        moments += total(mm(columns, swept.first.cov), columns)
+
+    filter_gain = mm(gains.P, H.T, gains.weight)
+    weight, shared, filtered = (
+        jnp.tensordot(inside.astype(float), part, 1)
+        for part in (gains.weight, filter_gain, gains.P - mm(filter_gain, H, gains.P))
+    )
+    return moments.at[n : 2 * n + m, n : 2 * n + m].add(jnp.block([[-weight, -shared.T], [-shared, filtered]]))
