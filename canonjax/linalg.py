@@ -122,8 +122,25 @@ def stein(A: Array, C: Array, terms: int | None = None) -> Array:
     """
     if terms is not None:
         return lax.fori_loop(0, (terms - 1).bit_length(), lambda _, pair: _double(*pair), (A, C))[1]
+    return _implicitly(_stein_limit, A, C)
+
+
+def marginal_stein(A: Array, C: Array) -> Array:
+    """For an A with modes on the unit circle, or by rounding past it: it is shrunk as little as lets the sum end."""
+
+    def shrunk_limit(A: Array, C: Array) -> Array:
+        return lax.while_loop(
+            lambda state: (state[0] < 1e-2) & jnp.isnan(state[1]).any(),
+            lambda state: (100 * state[0], _stein_limit(A * (1 - state[0]), C)),
+            (1e-15, jnp.full_like(C, jnp.nan)),
+        )[1]
+
+    return _implicitly(shrunk_limit, A, C)
+
+
+def _implicitly(limit: Callable, A: Array, C: Array) -> Array:
     return lax.custom_linear_solve(
-        lambda X: X - sandwich(A, X), C, lambda _, b: _stein_limit(A, b), lambda _, b: _stein_limit(A.T, b)
+        lambda X: X - sandwich(A, X), C, lambda _, b: limit(A, b), lambda _, b: limit(A.T, b)
     )
 
 

@@ -8,7 +8,7 @@ from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.system import Gain, System, innovation_covariance, predict
-from canonjax.linalg import mm, powers, sandwich, solve, stein, symmetric
+from canonjax.linalg import marginal_stein, mm, powers, sandwich, solve, stein, symmetric
 
 # Newton's method squares the error, so this change leaves only rounding.
 _SETTLED = 1e-8
@@ -52,8 +52,7 @@ def _solve_tangent(terms: int | None, primals: tuple[System, Array], tangents: t
     system, guess = primals
     P = _solve(system, guess, terms)
     (gain, _), (_, push) = jax.jvp(lambda varied: predict(varied, P), (system,), (tangents[0],))
-    # The shrinking keeps the slope finite at a mode on the unit circle, where it only multiplies zeros.
-    return P, stein(gain.A * (1 - 1e-15), push, terms)
+    return P, marginal_stein(gain.A, push) if terms is None else stein(gain.A, push, terms)
 
 
 def _upper_bound(system: System) -> Array:

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from reference import as_numpy, random_model, riccati
 
 import canonjax as cj
+from canonjax.linalg import marginal_stein
 
 
 @given(st.integers(0, 10**6), st.floats(0.1, 1.5), st.booleans())
@@ -69,3 +70,10 @@ def test_the_thesis_printed_filters(k):
     found = cj.steady_state(experiment.model)
     np.testing.assert_allclose(found.K, experiment.K, atol=1e-4)
     np.testing.assert_allclose(found.Sigma_e, experiment.Sigma_e, atol=1e-4)
+
+
+@pytest.mark.parametrize("radius", [0.9, 1.0, 1 + 1e-7])
+def test_a_mode_on_or_just_past_the_unit_circle_leaves_the_other_modes_sum_finite(radius):
+    A, C = np.diag([radius, 0.5]), np.array([[0, 1.0], [1.0, 3.0]])
+    expected = np.array([[0, 1 / (1 - 0.5 * radius)], [1 / (1 - 0.5 * radius), 4.0]])
+    np.testing.assert_allclose(jax.jit(marginal_stein)(A, C), expected, rtol=1e-4 if radius > 1 else 1e-12)

@@ -11,7 +11,7 @@ from canonjax.arrays import Array
 from canonjax.kalman.first_state import FirstState
 from canonjax.kalman.lags import LagSums, Padded
 from canonjax.kalman.system import Gain, System, innovation_covariance
-from canonjax.linalg import mm, sandwich, stein, symmetric
+from canonjax.linalg import marginal_stein, mm, sandwich, symmetric
 
 
 class Expectation(NamedTuple):
@@ -35,7 +35,7 @@ def steady_widening(system: System, steady: Gain) -> Array | None:
 
 def through_the_start(system: System, steady: Gain, slope: Array) -> Array:
     """A steady start moves with the system. The slope in its covariance then counts as this much of the sum of r r'."""
-    return stein(steady.A.T * (1 - 1e-15), 2 * slope) if system.P0 is None else 0 * slope
+    return marginal_stein(steady.A.T, 2 * slope) if system.P0 is None else 0 * slope
 
 
 def with_steady_gain(
