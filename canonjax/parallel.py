@@ -37,10 +37,10 @@ def cores() -> int:
 def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """The results in order, from the host's cores. Inside another parallel_map it takes only those left idle."""
     _stop_if_cancelled()
-    if len(items) < 2 or _free_threads() == 1:
+    if len(items) < 2 or free_threads() == 1:
         with devices.on_host():
             return [_unless_cancelled(function, item) for item in items]
-    return _in_threads(function, items, devices.host_devices(), _free_threads(), has_core=True)
+    return _in_threads(function, items, devices.host_devices(), free_threads(), has_core=True)
 
 
 def overlapped(launches: Sequence[Callable[[], Callable[[], Result]]]) -> list[Result]:
@@ -48,7 +48,7 @@ def overlapped(launches: Sequence[Callable[[], Callable[[], Result]]]) -> list[R
 
     A thread on its own launches each job before it waits for the last, so that its core works while Python is busy.
     """
-    if _free_threads() > 1:
+    if free_threads() > 1:
         return parallel_map(lambda launch: launch()(), launches)
     results: list[Result] = []
     wait = None
@@ -61,7 +61,7 @@ def overlapped(launches: Sequence[Callable[[], Callable[[], Result]]]) -> list[R
         return [*results, wait()] if wait else results
 
 
-def _free_threads() -> int:
+def free_threads() -> int:
     return _worker.share() if _worker.share else max(cores(), len(devices.host_devices()))
 
 

@@ -28,6 +28,11 @@ class Adjoint(NamedTuple):
     W: Array
     P: Array  # the filter's
 
+    @classmethod
+    def unpacked(cls, vector: Array, n: int) -> tuple["Adjoint", Array]:
+        *fields, rest = unpacked(vector, (), (), (), (n,), (n, n), (n, n))
+        return cls(*fields), rest
+
 
 def last_adjoint(n: int) -> np.ndarray:
     """Packed, for the state after a record's end."""
@@ -60,8 +65,8 @@ class _Smoother:
         n = kind.n
         self.n, self.m, self.fills = n, kind.m, wanted is filled
         self.filter_rows, self.filter_slots, self.responses = passed
-        at, *start, rest = unpacked(vector, (), (), (), (n,), (n, n), (n, n))
-        self.start = Adjoint(at.astype(int), *start)
+        start, rest = Adjoint.unpacked(vector, n)
+        self.start = start._replace(at=start.at.astype(int))
         self.doubt, rest = Doubt.unpacked(rest, kind)
         self.system = unpacked_system(rest, kind)[0]
         self.times_columns = times(self.system.theta[:, :n])

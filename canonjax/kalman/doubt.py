@@ -19,8 +19,8 @@ from canonjax.linalg import solve
 
 
 class Doubt(NamedTuple):
+    apart: Any  # for how many more samples it may stay apart: 0 once it has joined P
     samples: Any  # how many have informed it
-    apart: Any  # whether it has yet to join P
     floor: Array  # see `variance_floor`
     shift: Array  # its mean
     root: Array  # its covariance is root' root
@@ -29,15 +29,20 @@ class Doubt(NamedTuple):
     @classmethod
     def of(cls, system: System, widening_root: np.ndarray) -> "Doubt":
         n = system.order
-        return cls(0, True, variance_floor(system), np.zeros(n), widening_root.T, np.eye(n))
+        return cls(0, 0, variance_floor(system), np.zeros(n), widening_root.T, np.eye(n))
 
     @classmethod
     def unpacked(cls, vector: Array, kind: Kind) -> tuple["Doubt | None", Array]:
         if not kind.doubtful:
             return None, vector
         n = kind.n
-        samples, apart, *arrays, rest = unpacked(vector, (), (), (n,), (n,), (n, n), (n, n))
-        return cls(samples, apart > 0, *arrays), rest
+        *fields, rest = unpacked(vector, (), (), (n,), (n,), (n, n), (n, n))
+        return cls(*fields), rest
+
+    @staticmethod
+    def is_apart(vector: np.ndarray) -> bool:
+        """Of a packed doubt, which is empty if there is none."""
+        return bool(vector[:1].any())
 
     def added_to(self, mean: Array, cov: Array, response: Array) -> tuple[Array, Array]:
         """The whole moments of something that has these given no shift, and this response to one."""

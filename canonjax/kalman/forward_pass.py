@@ -18,7 +18,7 @@ from canonjax.kalman.updates import Update, dense_update, wide_update
 
 
 class Progress(NamedTuple):
-    left: Any  # samples, up to the record's end
+    left: Any  # samples, up to the leg's end
     run: Any  # see `lengthened`
     loglik: Any
     x: Array  # the predicted state
@@ -131,10 +131,12 @@ class _Filter:
     def narrow(self, state: State, doubt: Doubt) -> tuple[State, Doubt, Array]:
         """Take the samples that a doubt stays apart for, and then let it join the state."""
         responses = None if self.wanted in (None, filtered) else jnp.zeros((len(state.slots), self.n**2))
-        was_apart, now = doubt.apart, (state, doubt, responses)
-        state, doubt, responses = lax.while_loop(lambda now: now[1].apart & self.goes_on(now[0]), self.doubt_turn, now)
+        was_apart, now = doubt.apart > 0, (state, doubt, responses)
+        state, doubt, responses = lax.while_loop(
+            lambda now: (now[1].apart > 0) & self.goes_on(now[0]), self.doubt_turn, now
+        )
         x, P = state.progress.x, state.progress.P
-        x, P = lax.cond(was_apart & ~doubt.apart, lambda: doubt.added_to(x, P, doubt.response), lambda: (x, P))
+        x, P = lax.cond(was_apart & (doubt.apart == 0), lambda: doubt.added_to(x, P, doubt.response), lambda: (x, P))
         return state._replace(progress=state.progress._replace(x=x, P=P)), doubt, responses
 
     def doubt_turn(self, now: tuple[State, Doubt, Array]) -> tuple[State, Doubt, Array]:
@@ -155,6 +157,6 @@ class _Filter:
         if self.wanted:
             rows, slots = with_entries(rows, k, [jnp.hstack([*vectors, slot])]), with_entries(slots, slot, matrices)
         doubt = doubt._replace(response=moved - product(reach, update.Kt))
-        doubt = doubt._replace(apart=(left > 1) & doubt.exceeds(update.following))
+        doubt = doubt._replace(apart=(doubt.apart - 1) * doubt.exceeds(update.following))
         progress = Progress(left - 1, run, loglik - (update.constant_cost + cost) / 2, x_next, update.following)
         return State(progress, slot + 1, rows, slots), doubt, responses

@@ -1,5 +1,6 @@
 """The arrays that hold one record's moments, filled from each piece's rows and slots."""
 
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from canonjax.arrays import Array
 
 # Covariances are copied to their samples only on demand if there are at least this many samples to each slot.
 _FEWEST_REPEATS = 16
+_LOCK = threading.Lock()  # a record's legs add their pieces at once
 
 
 class _Part(NamedTuple):
@@ -26,31 +28,41 @@ class Moments:
         self.put_off: list[_Part] = []
 
     def add(self, span: range, rows: np.ndarray, slots: Array) -> None:
-        """The rows and slots of these samples."""
-        if self.rows is None:
-            self.rows = np.empty((self.length, rows.shape[1]))
+        """The tables' first rows are of these samples."""
+        with _LOCK:
+            if self.rows is None:
+                self.rows = np.empty((self.length, rows.shape[1]))
         samples = slice(span.start, span.stop)
-        self.rows[samples], numbers = rows, self.rows[samples, -1]
+        self.rows[samples], numbers = rows[: len(span)], self.rows[samples, -1]
         slots = np.asarray(slots)[: int(max(numbers[0], numbers[-1])) + 1].reshape(-1, *self.shape)
-        self.spare_slots -= len(slots)
-        self.put_off.append(_Part(samples, numbers, slots if self.spare_slots < 0 else slots.copy()))
-        if self.spare_slots < 0:
-            for i in range(self.shape[0]):
-                self.written(i)
-            self.put_off.clear()
+        with _LOCK:
+            self.spare_slots -= len(slots)
+            if self.spare_slots >= 0:
+                self.put_off.append(_Part(samples, numbers, slots.copy()))
+                return
+            due, self.put_off = [*self.put_off, _Part(samples, numbers, slots)], []
+            self._make_room()
+        for i in range(self.shape[0]):
+            self._write(i, due)
 
     def matrices(self) -> list[Any]:
         """For each matrix in a slot, an array or `Repeats`."""
         return [Repeats(self, i, self.length) if self.put_off else self.block[i] for i in range(self.shape[0])]
 
     def written(self, i: int) -> np.ndarray:
+        self._make_room()
+        self._write(i, self.put_off)
+        return self.block[i]
+
+    def _make_room(self) -> None:
         if self.block is None:
             # One block for all: touching fresh memory is most of the time, and large blocks get huge pages.
             self.block = np.empty((self.shape[0], self.length, *self.shape[1:]))
-        for samples, numbers, slots in self.put_off:
+
+    def _write(self, i: int, parts: list[_Part]) -> None:
+        for samples, numbers, slots in parts:
             # Taking from `slots[:, i]` would copy it first.
             _spread(slots.reshape(-1, *self.shape[1:])[i:], numbers * self.shape[0], self.block[i, samples])
-        return self.block[i]
 
 
 class Repeats(NamedTuple):

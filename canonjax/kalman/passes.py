@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -86,5 +85,5 @@ def packed(*parts: Any) -> Array:
 
 def unpacked(vector: Array, *shapes: tuple[int, ...]) -> list[Array]:
     """The arrays of these shapes at the vector's beginning, and last what is left of it."""
-    *parts, rest = jnp.split(vector, np.cumsum([math.prod(shape) for shape in shapes]))
-    return [*map(jnp.reshape, parts, shapes), rest]
+    *parts, rest = namespace(vector).split(vector, np.cumsum([math.prod(shape) for shape in shapes]))
+    return [*(part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)), rest]

@@ -28,6 +28,14 @@ class Start(NamedTuple):
     progress: np.ndarray  # packed [progress, doubt], as the forward pass takes them
     matrices: np.ndarray  # packed [theta, noise]
 
+    def with_doubt_for(self, samples: int) -> np.ndarray:
+        """`progress`, with a doubt that may stay apart for this many samples."""
+        if not self.kind.doubtful:
+            return self.progress
+        progress = self.progress.copy()
+        Progress.unpacked(progress, self.kind.n)[1][0] = samples  # `Doubt.apart`
+        return progress
+
 
 def with_prior(system: System) -> System:
     """The system with P0 filled in, and as much of the widening moved into it as is the size of the noise.

@@ -1,4 +1,4 @@
-"""One record of known numbers, taken through the passes piece by piece.
+"""One record of known numbers, taken through the passes piece by piece, and on several cores leg by leg.
 
 Pieces have two fixed sizes, so a new length seldom compiles, and the likelihood needs no memory for each sample.
 """
@@ -8,98 +8,118 @@ from typing import Any
 
 import numpy as np
 
-from canonjax.arrays import Array
-from canonjax.kalman.backward_pass import backward_pass, last_adjoint
+from canonjax.kalman.backward_pass import Adjoint, backward_pass, last_adjoint
+from canonjax.kalman.doubt import Doubt
 from canonjax.kalman.faults import require_finite
 from canonjax.kalman.forward_pass import Progress, forward_pass
 from canonjax.kalman.moments import Moments
+from canonjax.kalman.passes import packed
 from canonjax.kalman.prior import Start
+from canonjax.kalman.relay import agree, legs_of, relay, run_up
 from canonjax.kalman.segment import Solution, filled, filtered
+from canonjax.kalman.shelf import Shelf
+from canonjax.parallel import first_call_alone
 
 # Tuning: a piece has enough work for a call, and its rows stay in the cache. A short record gets the shortest piece.
 _PIECE_NUMBERS = 1 << 16
 _SHORTEST_PIECE, _LONGEST_PIECE = 128, 4096
-# Tuning: the most numbers in one block of the shelf.
-_SHELF_NUMBERS = 1 << 23
 
 
 def streamed(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None) -> Solution:
     """The record's solution. Its covariances may be `Repeats`."""
-    n, m, found = start.kind.n, start.kind.m, []
+    n, m, legs, found = start.kind.n, start.kind.m, legs_of(y, start.kind), []
+    shared = first_call_alone if len(legs) > 1 else lambda kernel: kernel
+    forward = _Forward(start, y, u, shared(forward_pass(start.kind, wanted)))
     if not wanted:
-        ending, _ = _forward(start, y, u, None, None)
+        ending, _ = forward.through(legs, dict.fromkeys(legs))
     elif wanted is filtered:
         moments = Moments(len(y), (2, n, n))
-        ending, _ = _forward(start, y, u, wanted, lambda at, rows, slots, _: moments.add(at, rows[: len(at)], slots))
+        ending, _ = forward.through(legs, dict.fromkeys(legs, lambda *piece: moments.add(*piece[:-1])))
         rows, (cov, P) = moments.rows, moments.matrices()
         found = [rows[:, :n], cov, rows[:, n : 2 * n], P, rows[:, 2 * n : -1]]
     else:
-        shelf, moments = _Shelf(len(y)), Moments(len(y), (1, m, m) if wanted is filled else (2, n, n))
-        ending, doubt = _forward(start, y, u, wanted, shelf.add)
-        _backward(start, doubt, shelf.pieces, wanted, moments)
+        shelves, moments = [Shelf(leg) for leg in legs], Moments(len(y), (1, m, m) if wanted is filled else (2, n, n))
+        ending, doubt = forward.through(legs, {shelf.leg: shelf.add for shelf in shelves})
+        _Backward(start, doubt, shared(backward_pass(start.kind, wanted)), shelves).through(legs, moments.add)
         found = [moments.rows[:, :-1], *moments.matrices()]
     return Solution(ending.loglik, ending.x, ending.P, found)
 
 
-def _forward(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None, take: Any) -> tuple:
-    """Gives each piece's samples and tables to `take`, and returns the last progress and the packed doubt."""
-    N, (n, m, r, _, _) = len(y), start.kind
-    forward, at, size = forward_pass(start.kind, wanted), 0, _SHORTEST_PIECE
-    if size < N:
-        size = max(min(_PIECE_NUMBERS // (2 * n + m), _LONGEST_PIECE), size)
-    vector = np.concatenate([start.progress, start.matrices, np.zeros(size * (m + r))])
-    vector[0], z = N, vector[-size * (m + r) :].reshape(size, m + r)
-    while True:
-        z[: N - at, :m] = y[at : at + size]
-        if r:
-            z[: N - at, m:] = u[at : at + size]
-        progress, rows, slots, responses = forward(vector)
-        progress = np.asarray(progress)
-        ending, doubt = Progress.unpacked(progress, n)
-        require_finite(ending.loglik, start.system)
-        end = N - int(ending.left)
-        if take:
-            take(range(at, end), np.asarray(rows), slots, responses)
-        if end == N:
-            return ending, doubt
-        vector[: len(progress)], at = progress, end
+class _Forward:
+    """A state is packed [progress, doubt]."""
+
+    def __init__(self, start: Start, y: np.ndarray, u: np.ndarray, kernel: Callable) -> None:
+        self.start, self.y, self.u, self.kernel = start, y, u, kernel
+        self.n, self.size = start.kind.n, _SHORTEST_PIECE
+        if self.size < len(y):
+            self.size = max(min(_PIECE_NUMBERS // (2 * self.n + start.kind.m), _LONGEST_PIECE), self.size)
+
+    def through(self, legs: list[range], takers: dict[range, Any]) -> tuple[Progress, np.ndarray]:
+        """The last progress and the packed doubt. A leg's taker is given each piece's samples and tables."""
+        first = self.start.with_doubt_for(len(self.y))
+        last = relay(legs, first, lambda leg, state: self.run(leg, state, takers[leg]), self.guess, self.joined)
+        return Progress.unpacked(last, self.n)
+
+    def run(self, span: range, state: np.ndarray, take: Any) -> np.ndarray:
+        (_, m, r, _, _), size, at = self.start.kind, self.size, span.start
+        vector = np.concatenate([state, self.start.matrices, np.zeros(size * (m + r))])
+        vector[0], z = len(span), vector[-size * (m + r) :].reshape(size, m + r)
+        while True:
+            z[: len(self.y) - at, :m] = self.y[at : at + size]
+            if r:
+                z[: len(self.y) - at, m:] = self.u[at : at + size]
+            state, rows, slots, responses = self.kernel(vector)
+            state = np.asarray(state)
+            left, _, loglik = state[:3].tolist()
+            require_finite(loglik, self.start.system)
+            end = span.stop - int(left)
+            if take:
+                take(range(at, end), np.asarray(rows), slots, responses)
+            if not left:
+                return state
+            vector[: len(state)], at = state, end
+
+    def guess(self, leg: range) -> np.ndarray:
+        return self.run(range(leg.start - run_up(leg), leg.start), self.start.with_doubt_for(0), None)
+
+    def joined(self, *states: np.ndarray) -> np.ndarray | None:
+        (truth, doubt), (guess, _), (ending, _) = (Progress.unpacked(state, self.n) for state in states)
+        floor = np.diagonal(self.start.system.noise)[: self.n]
+        if Doubt.is_apart(doubt) or not agree((truth.x, truth.P), (guess.x, guess.P), floor):
+            return None
+        return packed(ending._replace(loglik=truth.loglik + (ending.loglik - guess.loglik)), doubt)
 
 
-def _backward(start: Start, doubt: np.ndarray, pieces: list[tuple], wanted: Callable, moments: Moments) -> None:
-    backward = backward_pass(start.kind, wanted)
-    vector = np.concatenate([last_adjoint(start.kind.n), doubt, start.matrices])
-    while pieces:
-        span, *tables = pieces.pop()
-        while span:
-            vector[0], vector[1] = len(span), span.start  # `Adjoint.at` and `origin`
-            adjoint, rows, slots = backward(vector, *tables)
-            adjoint = np.asarray(adjoint)
-            vector[: len(adjoint)], reached = adjoint, int(adjoint[0])
-            moments.add(span[reached:], np.asarray(rows)[reached : len(span)], slots)
-            span = span[:reached]
+class _Backward:
+    """A state is packed [adjoint, doubt]."""
 
+    def __init__(self, start: Start, doubt: np.ndarray, kernel: Callable, shelves: list[Shelf]) -> None:
+        self.start, self.shelves = start, {shelf.leg.start: shelf for shelf in shelves}
+        self.kernel, self.last = kernel, np.concatenate([last_adjoint(start.kind.n), doubt])
 
-class _Shelf:
-    """Keeps the forward pass's tables for the backward pass. JAX's memory has small pages, which are slow to touch."""
+    def through(self, legs: list[range], take: Callable) -> None:
+        def run_leg(leg: range, state: np.ndarray) -> np.ndarray:
+            return self.run(self.shelves[leg.start].pieces, state, take)
 
-    def __init__(self, length: int) -> None:
-        self.length, self.free = length, np.empty(0)
-        self.pieces: list[tuple] = []
+        relay(legs[::-1], self.last, run_leg, self.guess, self.joined)
 
-    def add(self, span: range, rows: np.ndarray, slots: Array, responses: Array) -> None:
-        if responses is not None and self.pieces and not np.asarray(responses)[0].any():
-            responses = self.pieces[-1][-1]  # the doubt has joined P, so any will do
-        if span.stop < self.length:
-            used, copies = int(rows[len(span) - 1, -1]) + 1, 4 * self.length // len(span)
-            rows, slots = self._copy(rows, len(span), copies), self._copy(np.asarray(slots), used, copies)
-        self.pieces.append((span, rows, slots, responses))
+    def run(self, pieces: list[tuple], state: np.ndarray, take: Any) -> np.ndarray:
+        vector = np.concatenate([state, self.start.matrices])
+        for span, *tables in reversed(pieces):
+            while span:
+                vector[0], vector[1] = len(span), span.start  # `Adjoint.at` and `origin`
+                state, rows, slots = self.kernel(vector, *tables)
+                state = np.asarray(state)
+                vector[: len(state)], reached = state, int(state[0])
+                if take:
+                    take(span[reached:], np.asarray(rows)[reached:], slots)
+                span = span[:reached]
+        return state
 
-    def _copy(self, table: np.ndarray, used: int, copies: int) -> np.ndarray:
-        """Its unused end overlaps the next copy. JAX reads it in place, as it begins at a multiple of 64 bytes."""
-        if len(self.free) < table.size:
-            block = np.empty(max(min(copies * table.size, _SHELF_NUMBERS), table.size) + 8)
-            self.free = block[-block.ctypes.data % 64 // 8 :]
-        copy = self.free[: table.size].reshape(table.shape)
-        copy[:used] = table[:used]
-        self.free = self.free[(copy[:used].size + 7) // 8 * 8 :]
-        return copy
+    def guess(self, leg: range) -> np.ndarray:
+        return self.run(self.shelves[leg.stop].first(run_up(leg)), self.last, None)
+
+    def joined(self, *states: np.ndarray) -> np.ndarray | None:
+        (truth, doubt), (guess, its_doubt), _ = (Adjoint.unpacked(state, self.start.kind.n) for state in states)
+        same = np.array_equal(doubt, its_doubt) and agree((truth.r, truth.W), (guess.r, guess.W), 0.0)
+        return states[-1] if same else None

@@ -13,10 +13,13 @@ from reference import as_numpy, draw, random_model, riccati
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
 import canonjax as cj
+from canonjax.kalman import relay, stream
 from canonjax.kalman.forward_pass import forward_pass
 from canonjax.kalman.observed import parts_of
+from canonjax.kalman.passes import Kind
 from canonjax.kalman.prior import known_start
 from canonjax.kalman.settled import SETTLED
+from canonjax.parallel import split
 
 
 def close(found, expected):
@@ -76,6 +79,48 @@ def test_large_systems(n, m, N):
         H, missing = np.asarray(model.H), np.isnan(y)
         close(smoothed.y_mean, np.where(missing, smoothed.mean @ H.T, y))
         close(smoothed.y_std**2, missing * ((H @ smoothed.cov * H).sum(-1) + np.diag(model.R)))
+
+
+@pytest.fixture
+def three_legs(monkeypatch):
+    """Every record runs as three legs. Gives a list of the verdicts on their guesses."""
+    verdicts = []
+    monkeypatch.setattr(stream, "legs_of", lambda y, _: split(range(len(y)), len(y), 3))
+    monkeypatch.setattr(stream, "agree", lambda *pair: verdicts.append(relay.agree(*pair)) or verdicts[-1])
+    return verdicts
+
+
+@pytest.mark.parametrize("gaps", [0, 0.2])
+def test_legs_of_a_filter_that_forgets_run_once(three_legs, gaps):
+    rng = np.random.default_rng(6)
+    model, y = diffuse(rng, 2, 1, radius=0.6), rng.standard_normal((15_000, 1))
+    y[rng.random(y.shape) < gaps] = np.nan
+    smoothed = check(model, y)[1]
+    close(smoothed.y_mean, np.where(np.isnan(y), smoothed.mean @ np.asarray(model.H).T, y))
+    assert len(three_legs) == 12 and all(three_legs)
+
+
+@given(st.integers(0, 10**6), st.floats(0.3, 1.0), st.sampled_from([1, 1e-3, 1e-8, 0]), st.integers(0, 1300))
+def test_legs_join_exactly_however_slowly_the_filter_forgets(three_legs, seed, radius, noise, blind):
+    rng = np.random.default_rng(seed)
+    model = diffuse(rng, 2, 1, F=radius * np.array([[0.6, 0.8], [-0.8, 0.6]]), Q=noise * np.eye(2))
+    y = draw(model.replace(x0=[5, -3]), 1500, rng)
+    y[rng.integers(2) * blind // 2 : blind] = np.nan
+    check(model, y)
+
+
+def test_a_fault_in_a_later_leg_is_raised(three_legs):
+    y = np.zeros((3000, 1))
+    y[1200:2900] = np.nan
+    with pytest.raises(ValueError, match="too long a gap"):
+        cj.loglik(cj.Model(3.0, 1.0, 1.0, 1.0), y)
+
+
+def test_only_much_work_is_shared_among_the_cores(monkeypatch):
+    monkeypatch.setattr(relay, "free_threads", lambda: 4)
+    y, kind = np.zeros((4000, 10)), Kind(50, 10, 0, False, False)
+    assert relay.legs_of(y, kind) == [range(4000)]
+    assert relay.legs_of(y * np.nan, kind) == [range(first, first + 1000) for first in range(0, 4000, 1000)]
 
 
 def test_a_slow_mode_is_not_taken_for_settled():
