@@ -9,7 +9,7 @@ from canonjax.arrays import Array
 from canonjax.estimate.prepare import Scaling, scaled, scaling_of
 from canonjax.kalman.estep.by_filter import expect_from_filter
 from canonjax.kalman.estep.by_lags import expect_from_lags
-from canonjax.kalman.estep.by_scan import expect_from_scan
+from canonjax.kalman.estep.by_scan import expect_from_passes
 from canonjax.kalman.estep.expectation import Expectation
 from canonjax.kalman.lags import LagSums, Padded, compress
 from canonjax.kalman.system import System
@@ -33,7 +33,7 @@ class Route(NamedTuple):
     def expect(self, system: System, records: Any, guess: Array) -> Expectation:
         if self.kind == "lags":
             return expect_from_lags(system, records, guess)
-        return (expect_from_filter if self.kind == "filter" else expect_from_scan)(system, records)
+        return (expect_from_filter if self.kind == "filter" else expect_from_passes)(system, records)
 
 
 class Data(NamedTuple):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from canonjax.arrays import Array
+from canonjax.arrays import Array, namespace
 from canonjax.kalman.passes import Kind, unpacked
 from canonjax.kalman.products import product, symmetric_sum
 from canonjax.kalman.roots import root
@@ -27,7 +27,7 @@ class Doubt(NamedTuple):
     response: Array  # a shift s moves the predicted state by s @ response
 
     @classmethod
-    def of(cls, system: System, widening_root: np.ndarray) -> "Doubt":
+    def of(cls, system: System, widening_root: Array) -> "Doubt":
         n = system.order
         return cls(0, 0, variance_floor(system), np.zeros(n), widening_root.T, np.eye(n))
 
@@ -76,9 +76,9 @@ class Doubt(NamedTuple):
         return self._replace(shift=shift, root=factor, response=jnp.zeros_like(W)), W, P
 
 
-def variance_floor(system: System) -> np.ndarray:
+def variance_floor(system: System) -> Array:
     """What is added to P's variances to judge a doubt against them, as they may tend to zero."""
-    return np.diagonal(system.noise)[: system.order] + 1e-14 * np.asarray(system.P0).diagonal()
+    return system.noise.diagonal()[: system.order] + 1e-14 * namespace(system).diagonal(system.P0)
 
 
 def _measure(posterior: tuple[Array, Array], measurement: tuple[Array, Array]) -> tuple[Any, Array]:

@@ -41,3 +41,10 @@ def widen(r: Array, W: Array, widening: Array | None) -> FirstState:
     r, W, shrink = solved[:, : -2 * n].T, solved[:, -2 * n : -n], solved[:, -n:]
     shift, logdet = mm(r, widening), len(r) * logdet
     return FirstState(shift, symmetric(mm(widening, shrink)), r, symmetric(W), logdet + jnp.sum(shift * r), logdet)
+
+
+def after_shift(r: Array, W: Array, widening: Array | None) -> FirstState:
+    """For one record, whose adjoint `r` is the one under the wider prior already."""
+    first = widen(r[None], W, widening)
+    shift = first.shift if widening is None else mm(r[None], widening)
+    return first._replace(shift=shift, r=r[None], cost=first.logdet + jnp.sum(shift * r))

@@ -25,7 +25,7 @@ def forecast(model: Model, y: Any, steps: int, *, u: Any = None, u_future: Any =
     steps, records = as_count("steps", steps), checked_records(model, y, u)
     future = _future_inputs(model, records, steps, u_future)
     observed = observe(model, records)
-    ending = solve(observed, several=True)
+    ending = solve(observed, several=True, predicts=True)
     xp = namespace(observed, future)
     # Padding to a power of two lets nearby horizons share one compiled loop.
     future = xp.pad(future, ((0, 0), (0, max(32, 1 << (steps - 1).bit_length()) - steps), (0, 0)))

@@ -8,13 +8,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from canonjax.arrays import Array
+from canonjax.compiling import small_jit
 from canonjax.kalman.doubt import Doubt
 from canonjax.kalman.kernel import row
-from canonjax.kalman.passes import Kind, State, as_kernel, packed, room_for, transition, unpacked_system, with_entries
+from canonjax.kalman.passes import Kind, State, as_kernel, packed, transition, unpacked_system, with_entries
 from canonjax.kalman.products import product, symmetric_sum, times
 from canonjax.kalman.segment import filled, filtered
 from canonjax.kalman.settled import SETTLED, lengthened
 from canonjax.kalman.updates import Update, dense_update, wide_update
+
+# Tuning: the most numbers in a piece's slots, which should stay in the cache, and the fewest slots.
+_SLOT_NUMBERS = 1 << 18
+_FEWEST_SLOTS = 32
 
 
 class Progress(NamedTuple):
@@ -42,19 +47,34 @@ def forward_pass(kind: Kind, wanted: Callable | None) -> Callable:
     smoothed   [x, weight e, whether the gain repeats]     [P, K', weight H], and one of the responses
     filled     the same, and z                             [P, K', weight], and one of the responses
     """
-    return as_kernel(lambda vector: _Filter(kind, wanted, vector).run(), kind, wanted is filled)
+    return small_jit(as_kernel(lambda vector: Filter(kind, wanted, vector).run(), kind, wanted is filled))
 
 
-class _Filter:
+def filter_moments(n: int, rows: Array, cov: Any, P: Any) -> list[Any]:
+    """What `filtered` gives, from the rows and each sample's matrices."""
+    return [rows[:, :n], cov, rows[:, n : 2 * n], P, rows[:, 2 * n : -1]]
+
+
+def slot_size(kind: Kind, wanted: Callable) -> int:
+    n, m = kind.n, kind.m
+    return 2 * n * n if wanted is filtered else n * n + m * n + m * (m if wanted is filled else n)
+
+
+def room_for(samples: int, kind: Kind, wanted: Callable) -> int:
+    """How many slots a piece gets, here and in the backward pass."""
+    return min(max(_SLOT_NUMBERS // max(slot_size(kind, wanted), 2 * kind.n**2), _FEWEST_SLOTS), samples)
+
+
+class Filter:
     def __init__(self, kind: Kind, wanted: Callable | None, vector: Array) -> None:
-        self.n, self.m, self.wanted = kind.n, kind.m, wanted
+        self.kind, self.n, self.m, self.wanted = kind, kind.n, kind.m, wanted
         start, rest = Progress.unpacked(vector, kind.n)
         self.start = start._replace(left=start.left.astype(int))
         self.doubt, rest = Doubt.unpacked(rest, kind)
         self.system, rest = unpacked_system(rest, kind)
         self.z = rest.reshape(-1, kind.m + kind.r)
         self.samples = jnp.minimum(self.start.left, len(self.z))
-        self.update = functools.partial(wide_update if kind.wide else dense_update, self.system)
+        self.update = functools.partial(wide_update if kind.wide else dense_update, self.system, wanted is filtered)
         self.times_theta = times(self.system.theta.T)
 
     def run(self) -> tuple:
@@ -68,12 +88,9 @@ class _Filter:
         n, m, (samples, channels) = self.n, self.m, self.z.shape
         if not self.wanted:
             return State(self.start)
-        width, numbers = 2 * n + m + 1, 2 * n * n
-        if self.wanted is not filtered:
-            width = n + m + 2 + channels * (self.wanted is filled)
-            numbers = n * n + m * n + m * (m if self.wanted is filled else n)
-        room = room_for(samples, max(numbers, 2 * n * n))
-        return State(self.start, 0, jnp.zeros((samples, width)), jnp.zeros((room, numbers)))
+        width = 2 * n + m + 1 if self.wanted is filtered else n + m + 2 + channels * (self.wanted is filled)
+        slots = room_for(samples, self.kind, self.wanted), slot_size(self.kind, self.wanted)
+        return State(self.start, 0, jnp.zeros((samples, width)), jnp.zeros(slots))
 
     def at(self, state: State) -> Array:
         return self.start.left - state.progress.left

@@ -42,7 +42,7 @@ def rts_smoother(model: Model, y: Any, u: Any = None, *, parallel: bool | None =
     if isinstance(lag_cov, Repeats):
         lag_cov = lag_cov._replace(length=lag_cov.length - 1)
     else:
-        lag_cov = each(lambda lagged: lagged[..., :-1, :, :], lag_cov)
+        lag_cov = each(lambda lagged, own: lagged[..., : own.shape[-2] - 1, :, :], lag_cov, mean)
     return Smoothed(mean, cov, lag_cov, solution.loglik, observed, axes=Axes.of(records))
 
 

@@ -9,7 +9,6 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from canonjax.arrays import Array
-from canonjax.compiling import small_jit
 from canonjax.devices import platform
 from canonjax.kalman.products import LONGEST_SIDE
 
@@ -18,7 +17,10 @@ _MOST_OUTPUTS = 64
 
 
 def kernel(function: Callable, states: int, outputs: int) -> Callable:
-    """The jitted function, marked as one kernel if the system is small enough to gain. The mark changes no result."""
+    """The function, marked as one kernel if the system is small enough to gain. The mark changes no result.
+
+    Only for use under `small_jit`: by default XLA hands products to a library, which a kernel cannot call.
+    """
     whole = states + outputs <= LONGEST_SIDE and outputs <= _MOST_OUTPUTS
 
     @functools.wraps(function)
@@ -28,7 +30,7 @@ def kernel(function: Callable, states: int, outputs: int) -> Callable:
         # XLA gives this mark to small loops itself. Without it, each operation of each turn is dispatched alone.
         return set_xla_metadata(jax.jit(function)(*arguments), xla_cpu_small_call="true", inlineable="false")
 
-    return small_jit(marked)
+    return marked
 
 
 def row(stack: Array, k: Array) -> Array:

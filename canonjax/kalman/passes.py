@@ -1,4 +1,4 @@
-"""What the forward and the backward pass share. Each takes a piece of a record of known numbers as one kernel.
+"""What the forward and the backward pass share. Each takes a piece of a record, where it can as one kernel.
 
 Each turn of a pass works out the covariances at a sample, and then moves the mean through every sample that shares
 them: that one alone, or all up to the next gap once they have settled. Vectors are returned in a row for each sample,
@@ -20,9 +20,7 @@ from canonjax.kalman.kernel import kernel
 from canonjax.kalman.products import BAND, entrywise, product
 from canonjax.kalman.system import System
 
-# Tuning: the most numbers in a piece's slots, which should stay in the cache, and the fewest slots.
-_SLOT_NUMBERS = 1 << 18
-_FEWEST_SLOTS = 32
+LONGEST_PIECE = 4096
 
 
 class Kind(NamedTuple):
@@ -54,11 +52,6 @@ def with_entries(table: Array, k: Array, parts: Sequence[Any]) -> Array:
         table = lax.dynamic_update_slice(table, part.reshape(1, -1), (k, column), allow_negative_indices=False)
         column += part.size
     return table
-
-
-def room_for(samples: int, numbers: int) -> int:
-    """How many slots of this many numbers a piece gets."""
-    return min(max(_SLOT_NUMBERS // numbers, _FEWEST_SLOTS), samples)
 
 
 def as_kernel(function: Callable, kind: Kind, squares_outputs: bool) -> Callable:

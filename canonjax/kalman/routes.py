@@ -1,11 +1,11 @@
 """Which way records take through the recursions.
 
-Under jit, vmap or grad each record is one segment. Known numbers go as a stream, or in batches if many are short.
+For those under jit, vmap or grad see `traced`. Known numbers go as a stream, or in batches if many are short.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -14,40 +14,49 @@ import numpy as np
 
 from canonjax.arrays import Array, is_traced, namespace
 from canonjax.devices import on_host, platform
-from canonjax.kalman.branching import seldom
 from canonjax.kalman.faults import require_finite
-from canonjax.kalman.loops import SEQUENTIAL, Scans, scans_for
+from canonjax.kalman.loops import SEQUENTIAL, scans_for
 from canonjax.kalman.moments import written
 from canonjax.kalman.observed import Observed, parts_of, per_model
 from canonjax.kalman.parallel import PARALLEL
 from canonjax.kalman.parallel_stream import in_segments
-from canonjax.kalman.prior import Start, known_start, traced_steady_gain, with_prior
-from canonjax.kalman.segment import Segment, Solution, filled, filtered, run_backward, run_forward, smoothed
+from canonjax.kalman.prior import Start, known_start
+from canonjax.kalman.segment import Segment, Solution
 from canonjax.kalman.stream import streamed
-from canonjax.kalman.system import Gain, System, predict
+from canonjax.kalman.system import System
+from canonjax.kalman.traced import by_passes, by_scans, loglik_by_passes, scanned
 
 # Records go in batches if at least this many are of about one length, and no longer than this.
 _MANY = 8
 _SHORT = 512
 # Samples times (states + outputs)^2 in one batch.
 _BATCH = 1 << 20
+# Tuning: the most states and outputs for which scans beat the passes, if gaps are many or if that cannot be known.
+_TINY_WITH_GAPS, _TINY = 10, 4
 
 _start_of = per_model(lambda model: known_start(parts_of(model).system))
 
 
 def solve(
-    observed: Observed, wanted: Callable | None = None, parallel: bool | None = None, *, several: bool
+    observed: Observed,
+    wanted: Callable | None = None,
+    parallel: bool | None = None,
+    *,
+    several: bool,
+    predicts: bool = False,
 ) -> Solution:
     """`wanted` is `filtered`, `smoothed` or `filled`, or None for no moments.
 
     The log-likelihood is summed over the records. For `several`, all else is a stack or a list of them, as y was.
-    Otherwise it is the one record's, and covariances may be `Repeats`.
+    Otherwise it is the one record's, and covariances may be `Repeats`. Without moments, x and P need `predicts`.
     """
     if parallel not in (None, True, False):
         raise ValueError(f"parallel must be True, False or None, found {parallel!r}")
     if parts_of(observed.model).traced or is_traced(observed.y, observed.u):
         parallel = len(observed.y) < _MANY and platform() != "cpu" if parallel is None else parallel
-        loglik, x, P, moments = solution = _joined(observed.y, list(_traced_parts(observed, wanted, parallel)))
+        loglik, x, P, moments = solution = _joined(
+            observed.y, list(_traced_parts(observed, wanted, parallel, predicts))
+        )
         return solution if several else Solution(loglik, x[0], P[0], [part[0] for part in moments])
     # Known numbers stay known inside the user's jit.
     with jax.core.eval_context(), contextlib.nullcontext() if parallel else on_host():
@@ -97,25 +106,32 @@ def _known_parts(
         count = min(fitting, next(count for count in (16, 128, 1024) if count == 1024 or len(rows) <= 3 * count))
         for batch in np.split(rows, range(count, len(rows), count)):
             data = _segments(observed, np.resize(batch, count), size)
-            ending, moments = jax.tree.map(np.asarray, _whole(start.system, data, wanted, scans_for(start.kind.wide)))
-            loglik, x, P = (part[: len(batch)] for part in (ending.loglik, ending.x, ending.P))
+            solution = scanned(start.system, data, wanted, scans_for(start.kind.wide))
+            loglik, x, P, moments = jax.tree.map(itemgetter(slice(len(batch))), jax.tree.map(np.asarray, solution))
             require_finite(loglik.sum(), start.system)
-            yield batch, Solution(loglik.sum(), x, P, [part[: len(batch), : data.length.max()] for part in moments])
+            yield batch, Solution(loglik.sum(), x, P, [part[:, : data.length.max()] for part in moments])
 
 
-def _traced_parts(observed: Observed, wanted: Callable | None, parallel: bool) -> Iterator[tuple[Any, Solution]]:
-    for rows in _by_length(observed.y).values():
+def _traced_parts(
+    observed: Observed, wanted: Callable | None, parallel: bool, predicts: bool
+) -> Iterator[tuple[Any, Solution]]:
+    system = parts_of(observed.model).system
+    for size, rows in _by_length(observed.y).items():
         longest = max(len(observed.y[i]) for i in rows) if isinstance(observed.y, list) else observed.y.shape[1]
-        data, system = _segments(observed, rows, longest + 1), parts_of(observed.model).system
-        scans = PARALLEL if parallel else SEQUENTIAL
-        # The filter's moments are differentiable in a widening of zero only once that has joined P0.
-        if system.P0 is None and (wanted is not filtered or system.widening is None):
-            system = system._replace(P0=traced_steady_gain(system).P)
-            scans = scans._replace(gains=_constant if data.seen.ndim == 2 else _constant_if_complete(scans))
+        data, batch = _segments(observed, rows, longest + 1), len(rows) >= _MANY and size <= _SHORT
+        if parallel or batch or platform() != "cpu" or _is_tiny(system, data):
+            solution = by_scans(system, data, wanted, PARALLEL if parallel else SEQUENTIAL)
+        elif wanted or predicts:
+            solution = by_passes(system, data, wanted)
         else:
-            system = with_prior(system)
-        ending, moments = _whole(system, data, wanted, scans)
-        yield rows, Solution(ending.loglik.sum(), ending.x, ending.P, [part[:, :longest] for part in moments])
+            solution = Solution(loglik_by_passes(system, data), rows, rows, [])
+        yield rows, solution._replace(loglik=solution.loglik.sum())
+
+
+def _is_tiny(system: System, data: Segment) -> bool:
+    if is_traced(data.seen):
+        return len(system.noise) <= _TINY
+    return len(system.noise) <= _TINY_WITH_GAPS and data.seen.all(-1).mean() < 0.99
 
 
 def _segments(observed: Observed, rows: np.ndarray, size: int) -> Segment:
@@ -137,29 +153,3 @@ def _padded(records: Any, rows: np.ndarray, size: int) -> Array:
     padded = np.zeros((len(rows), size, chosen[0].shape[1]))
     padded[np.arange(size) < np.array([len(record) for record in chosen])[:, None]] = np.concatenate(chosen)
     return padded
-
-
-def _constant(system: System, P: Array, seen: Array) -> Gain:
-    """The gains of a complete record that starts in the steady state."""
-    return Gain(*(jnp.broadcast_to(part, (len(seen), *part.shape)) for part in predict(system, P)[0]))
-
-
-@functools.cache
-def _constant_if_complete(scans: Scans) -> Callable[[System, Array, Array], Gain]:
-    return lambda system, P, seen: seldom(~seen.all(), lambda: scans.gains(system, P, seen), _constant(system, P, seen))
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _whole(system: System, data: Segment, wanted: Callable | None, scans: Scans) -> tuple:
-    def one_record(data: Segment) -> tuple:
-        passed, ending = run_forward(system, data, scans)
-        if wanted in (smoothed, filled):
-            later = jnp.zeros_like(ending.x), jnp.zeros_like(ending.P)
-            return ending, wanted(system, data, run_backward(system, data, passed, later, scans))
-        return ending, filtered(system, data, passed) if wanted else ()
-
-    if len(data.y) == 1:  # one record needs no batch axis, which slows small loops
-        alone = Segment(data.y[0], data.u[0], data.seen.reshape(data.y.shape[1:]), data.length)
-        return jax.tree.map(lambda part: part[None], one_record(alone))
-    axes = Segment(0, 0, 0 if data.seen.ndim == 3 else None, 0 if data.length.ndim else None)
-    return jax.vmap(one_record, (axes,))(data)

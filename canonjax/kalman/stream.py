@@ -8,21 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from canonjax.kalman.backward_pass import Adjoint, backward_pass, last_adjoint
+from canonjax.kalman.backward_pass import Adjoint, last_adjoint
 from canonjax.kalman.doubt import Doubt
 from canonjax.kalman.faults import require_finite
-from canonjax.kalman.forward_pass import Progress, forward_pass
+from canonjax.kalman.forward_pass import Progress, filter_moments, forward_pass
 from canonjax.kalman.moments import Moments
-from canonjax.kalman.passes import packed
+from canonjax.kalman.passes import LONGEST_PIECE, packed
 from canonjax.kalman.prior import Start
 from canonjax.kalman.relay import agree, legs_of, relay, run_up
-from canonjax.kalman.segment import Solution, filled, filtered
+from canonjax.kalman.segment import Solution, filtered
 from canonjax.kalman.shelf import Shelf
+from canonjax.kalman.smoothers import SMOOTHERS, backward_pass
 from canonjax.parallel import first_call_alone
 
 # Tuning: a piece has enough work for a call, and its rows stay in the cache. A short record gets the shortest piece.
 _PIECE_NUMBERS = 1 << 16
-_SHORTEST_PIECE, _LONGEST_PIECE = 128, 4096
+_SHORTEST_PIECE = 128
 
 
 def streamed(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None) -> Solution:
@@ -35,10 +36,9 @@ def streamed(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None
     elif wanted is filtered:
         moments = Moments(len(y), (2, n, n))
         ending, _ = forward.through(legs, dict.fromkeys(legs, lambda *piece: moments.add(*piece[:-1])))
-        rows, (cov, P) = moments.rows, moments.matrices()
-        found = [rows[:, :n], cov, rows[:, n : 2 * n], P, rows[:, 2 * n : -1]]
+        found = filter_moments(n, moments.rows, *moments.matrices())
     else:
-        shelves, moments = [Shelf(leg) for leg in legs], Moments(len(y), (1, m, m) if wanted is filled else (2, n, n))
+        shelves, moments = [Shelf(leg) for leg in legs], Moments(len(y), SMOOTHERS[wanted].shapes(n, m)[1])
         ending, doubt = forward.through(legs, {shelf.leg: shelf.add for shelf in shelves})
         _Backward(start, doubt, shared(backward_pass(start.kind, wanted)), shelves).through(legs, moments.add)
         found = [moments.rows[:, :-1], *moments.matrices()]
@@ -52,7 +52,7 @@ class _Forward:
         self.start, self.y, self.u, self.kernel = start, y, u, kernel
         self.n, self.size = start.kind.n, _SHORTEST_PIECE
         if self.size < len(y):
-            self.size = max(min(_PIECE_NUMBERS // (2 * self.n + start.kind.m), _LONGEST_PIECE), self.size)
+            self.size = max(min(_PIECE_NUMBERS // (2 * self.n + start.kind.m), LONGEST_PIECE), self.size)
 
     def through(self, legs: list[range], takers: dict[range, Any]) -> tuple[Progress, np.ndarray]:
         """The last progress and the packed doubt. A leg's taker is given each piece's samples and tables."""

@@ -22,7 +22,7 @@ class Update(NamedTuple):
     weight: Array
     weight_H: Array
     correction: Array  # the filter's gain
-    respond: Callable  # takes e to K e, weight e and e @ correction
+    respond: Callable  # takes e to K e, weight e and, if the update `corrects`, e @ correction
     logdet: Array
     following: Array  # the next P
 
@@ -32,7 +32,7 @@ class Update(NamedTuple):
         return self.logdet + self.seen.sum() * np.log(2 * np.pi)
 
 
-def dense_update(system: System, P: Array, seen: Array) -> Update:
+def dense_update(system: System, corrects: bool, P: Array, seen: Array) -> Update:
     """As `system.predict`."""
     (m, n), H = system.H.shape, system.H
     cross, Sigma_e = jnp.split(product(H, P, system.theta[:, :n].T) + system.noise[n:], [n], 1)
@@ -43,13 +43,15 @@ def dense_update(system: System, P: Array, seen: Array) -> Update:
     Kt, correction = product(weight, cross), product(weight, product(H, P))
     following = symmetric_sum(system.noise[:n, :n], (system.F, P, system.F.T), (cross.T, Kt))
 
+    times_all = times(jnp.hstack([Kt, weight] + [correction] * corrects))
+
     def respond(e: Array) -> list[Array]:
-        return [e @ Kt, e @ weight, e @ correction]
+        return jnp.split(times_all(e), [n, n + m])
 
     return Update(seen, Kt, weight, product(weight, H), correction, respond, logdet, following)
 
 
-def wide_update(system: System, P: Array, seen: Array) -> Update:
+def wide_update(system: System, corrects: bool, P: Array, seen: Array) -> Update:
     """Only `weight` itself is m x m."""
     n = system.order
     gain, following, correction, weight_H, precisions = predict_wide(system, P, seen)
@@ -58,6 +60,6 @@ def wide_update(system: System, P: Array, seen: Array) -> Update:
     def respond(e: Array) -> list[Array]:
         change = times_correction(e)
         push, explained = jnp.split(times_columns(change), [n])
-        return [push, precisions * (e - explained), change]
+        return [push, precisions * (e - explained), change[: n * corrects]]
 
     return Update(seen, gain.K.T, gain.weight, weight_H, correction, respond, gain.logdet, following)

@@ -1,3 +1,4 @@
+
 import jax
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from canonjax.compiling import small_jit
 from canonjax.estimate.objective import fault, first_guess
 from canonjax.estimate.problem import Problem, Route
 from canonjax.estimate.status import Status
+from canonjax.kalman.estep.by_scan import expect_from_scan
 from canonjax.kalman.estep.power_sums import power_sums
 from canonjax.kalman.lags import Padded
 from canonjax.kalman.system import System
@@ -18,6 +20,7 @@ expect = small_jit(
     lambda route, system, records: route.expect(system, records, first_guess(system, np.nan * system.F)),
     static_argnums=0,
 )
+SCAN = small_jit(expect_from_scan)
 
 
 def system_of(model, problem):
@@ -39,7 +42,7 @@ def by_first_trusted_route(system, problem):
 
 
 def by_scan(system, problem):
-    return expect(Route("scan"), system, problem.data(Route("scan")).records)
+    return SCAN(system, problem.data(Route("scan")).records)
 
 
 def assert_same_e_step(found, reference):
@@ -118,10 +121,23 @@ def test_the_steady_filter_matches_a_dense_gaussian_at_any_lengths(seed, lengths
     model = random_model(rng, 3, 2, 1, radius=radius, correlated=True, P0_diffuse=10 * np.eye(3))
     z = rng.standard_normal((2, 64, 3)) * (np.arange(64) < np.c_[lengths])[..., None]
     found = expect(Route("filter"), System.of(model), Padded(z, np.array(lengths)))
-    assert_same_e_step(found, expect(Route("scan"), System.of(model), Padded(z, np.array(lengths))))
+    assert_same_e_step(found, SCAN(System.of(model), Padded(z, np.array(lengths))))
     if radius < 1:  # the dense covariance of an unstable system is too ill-conditioned
         dense = sum(dense_posterior(model, own[:N, :2], own[:N, 2:])[0] for own, N in zip(z, lengths, strict=True))
         np.testing.assert_allclose(found.loglik, dense, rtol=1e-10)
+
+
+@given(st.integers(0, 2**32), st.integers(1, 64), st.sampled_from([0, 0.02, 0.5]), st.sampled_from([0, 10, 1e8]))
+def test_the_passes_match_the_scan_whatever_the_gaps(seed, length, gaps, width):
+    rng = np.random.default_rng(seed)
+    system = System.of(random_model(rng, 3, 2, 1, correlated=True, P0_diffuse=width * np.eye(3)))
+    lengths = np.array([64, max(length, 20 * (width > 10))])  # so wide a prior must be narrowed by the record
+    seen = (rng.random((2, 64, 2)) >= gaps) & (np.arange(64) < np.c_[lengths])[..., None]
+    z = rng.standard_normal((2, 64, 3)) * np.dstack([seen, np.arange(64) < np.c_[lengths]])
+    found, reference = expect(Route("scan"), system, Padded(z, lengths, seen)), SCAN(system, Padded(z, lengths, seen))
+    assert_same_e_step(found, reference)
+    np.testing.assert_allclose(*(e.score.widening * max(width, 1) for e in (found, reference)), atol=1e-9)
+    np.testing.assert_allclose(found.first.logdet, reference.first.logdet, atol=1e-9)
 
 
 @given(st.integers(0, 2**32), st.lists(st.integers(1, 100), min_size=2, max_size=2))
@@ -172,4 +188,6 @@ def test_the_score_is_the_gradient_of_loglik(experiments, gaps):
         np.testing.assert_allclose(found, expected, rtol=1e-8, atol=1e-8)
 
 
-GRADIENT, POWER_SUMS = small_jit(jax.grad(cj.loglik)), small_jit(power_sums)
+# The filter's gradient is by autodiff, and shares nothing with the score.
+GRADIENT = small_jit(jax.grad(lambda *case: cj.kalman_filter(*case).loglik))
+POWER_SUMS = small_jit(power_sums)

@@ -1,35 +1,58 @@
 """The E-step by the time-varying filter and smoother: exact for any gaps, and any P0 with or without a steady state."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
 from canonjax.arrays import Array
+from canonjax.kalman.derivatives import one_at_a_time, with_derivatives_of
 from canonjax.kalman.estep.expectation import Expectation, of_all_records, read_moments, smoothed, through_the_start
 from canonjax.kalman.lags import Padded
+from canonjax.kalman.pieces import scored_by_pieces
 from canonjax.kalman.riccati import steady_gain
 from canonjax.kalman.scan import Sweep, sweep
+from canonjax.kalman.segment import Segment
 from canonjax.kalman.system import Gain, System
 from canonjax.linalg import mm, sandwich
 
 
 def expect_from_scan(system: System, data: Padded) -> Expectation:
-    m = len(system.H)
-    steady = steady_gain(system)
-    P0 = steady.P if system.P0 is None else system.P0
+    """It can be differentiated, and batches well."""
+    return _expect(_scanned, system, data)
 
-    def one_record(z: Array, seen: Array, inside: Array) -> tuple:
-        u = z[:, m:]
-        swept = sweep(system, P0, z[:, :m], u, seen, inside)
-        signals = jnp.concatenate([swept.x, u, swept.e], axis=-1)
-        return swept.loglik, _swept_moments(system, swept, u, inside), swept.first, swept.first.slope, signals
 
+def expect_from_passes(system: System, data: Padded) -> Expectation:
+    """Quicker on a CPU, above all between rare gaps. Only for use under `small_jit`, as it runs `kernel`s."""
+
+    def passed(system: System, record: Segment) -> tuple:
+        loglik, moments, _, x, first = scored_by_pieces(system, record, as_kernels=True)
+        return loglik, moments, x, first
+
+    return _expect(with_derivatives_of(_scanned, one_at_a_time(passed)), system, data)
+
+
+def _expect(one_record: Callable[[System, Segment], tuple], system: System, data: Padded) -> Expectation:
+    """`one_record` gives the log-likelihood, the sum of g g', the predicted states and the first state."""
+    m, steady = len(system.H), steady_gain(system)
+    started = system._replace(P0=steady.P) if system.P0 is None else system
     seen, axis = (jnp.ones((data.z.shape[1], m), bool), None) if data.seen is None else (data.seen, 0)
-    loglik, moments, first, slope, signals = jax.vmap(one_record, (0, axis, 0))(data.z, seen, data.inside)
-    first, slope, through_P = of_all_records(first), slope.sum(0), _state_columns(steady, system.B.shape[1])
+    y, u = data.z[..., :m], data.z[..., m:]
+    each_record = jax.vmap(one_record, (None, Segment(0, 0, axis, 0)))
+    loglik, moments, x, first = each_record(started, Segment(y, u, seen, data.lengths))
+
+    first, slope = of_all_records(first), jax.vmap(lambda own: own.slope)(first).sum(0)
+    through_P = _state_columns(steady, u.shape[-1])
     moments = moments.sum(0) + sandwich(through_P, through_the_start(system, steady, slope))
     score, second_moment = read_moments(system, moments, first, slope)
+    signals = jnp.concatenate([x, u, jnp.where(seen, y - x @ system.H.T - u @ system.D.T, 0.0)], axis=-1)
     square = jnp.tensordot(signals, signals, ((0, 1), (0, 1)))
     return Expectation(loglik.sum(), score, second_moment, steady, Padded(signals, data.lengths), square, first)
+
+
+def _scanned(system: System, record: Segment) -> tuple:
+    swept = sweep(system, system.P0, record.y, record.u, record.seen, record.inside)
+    return swept.loglik, _swept_moments(system, swept, record.u, record.inside), swept.x, swept.first
 
 
 def _state_columns(gain: Gain, inputs: int) -> Array:

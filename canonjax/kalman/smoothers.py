@@ -1,0 +1,117 @@
+"""What a backward pass keeps: the states' moments, the outputs', or those that the score is made of."""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+
+from canonjax.arrays import Array
+from canonjax.compiling import small_jit
+from canonjax.kalman.backward_pass import Smoother, Step
+from canonjax.kalman.passes import Kind, as_kernel
+from canonjax.kalman.products import entrywise, product, symmetric_sum
+from canonjax.kalman.segment import filled, smoothed, unexplained
+from canonjax.linalg import symmetric
+
+
+class States(Smoother):
+    """A row is the mean, and a slot [cov, lag_cov]."""
+
+    @staticmethod
+    def shapes(n: int, m: int) -> tuple[int, tuple[int, int, int]]:
+        return n, (2, n, n)
+
+    def vectors(self, k: Array, x: Array, mean: Array, slopes: Array) -> list[Array]:
+        return [mean]
+
+    def matrices(self, step: Step) -> list[Array]:
+        return [_cov(step), product(_onward(step), step.P)]
+
+    def widened(self, step: Step, spread: Array) -> list[Array]:
+        (cov, lag_cov), errors = self.matrices(step), _mean_response(step, spread)
+        return [symmetric_sum(cov, (errors.T, errors)), lag_cov + product(_onward(step), spread.T, errors)]
+
+
+class Outputs(Smoother):
+    """A row is y with its gaps filled, and a slot the covariance of its errors."""
+
+    needs_weight = True
+
+    @staticmethod
+    def shapes(n: int, m: int) -> tuple[int, tuple[int, int, int]]:
+        return m, (1, m, m)
+
+    def vectors(self, k: Array, x: Array, mean: Array, slopes: Array) -> list[Array]:
+        system, (y, u) = self.system, jnp.split(self.filter_row(k)[3], [self.m])
+        return [jnp.where(jnp.isnan(y), system.H @ mean + system.D @ u + system.noise[self.n :] @ slopes, y)]
+
+    def matrices(self, step: Step) -> list[Array]:
+        cov = unexplained(self.system, step.P, step.Kt.T, step.weight, step.later.W)[0]
+        return [self.in_gaps(step.k, symmetric(cov))]
+
+    def widened(self, step: Step, spread: Array) -> list[Array]:
+        errors = product(_mean_response(step, spread), self.system.H.T)
+        errors += product(_slopes_response(step, spread), self.system.noise[:, self.n :])
+        return [self.in_gaps(step.k, symmetric_sum(self.matrices(step)[0], (errors.T, errors)))]
+
+    def in_gaps(self, k: Array, cov: Array) -> Array:
+        missing = jnp.isnan(self.filter_row(k)[3][: self.m])
+        return jnp.where(missing[:, None] & missing, cov, 0.0)
+
+
+class Slopes(Smoother):
+    """A row is [s, mean, x], and a slot what g g' lacks of its expected value for g = [s; mean].
+
+    s is the slope in the sample's noises, and counts with minus its covariance.
+    """
+
+    needs_weight = True
+
+    @staticmethod
+    def shapes(n: int, m: int) -> tuple[int, tuple[int, int, int]]:
+        return 3 * n + m, (1, 2 * n + m, 2 * n + m)
+
+    def vectors(self, k: Array, x: Array, mean: Array, slopes: Array) -> list[Array]:
+        return [slopes, mean, x]
+
+    def matrices(self, step: Step) -> list[Array]:
+        shared, own = product(step.Kt, step.later.W), -product(step.carried, step.P)
+        outputs = -product(step.Kt, own) - product(step.weight_H, step.P)
+        return [jnp.block([
+            [-step.later.W, shared.T, own],
+            [shared, -product(shared, step.Kt.T) - step.weight, outputs],
+            [own.T, outputs.T, _cov(step)],
+        ])]  # fmt: skip
+
+    def widened(self, step: Step, spread: Array) -> list[Array]:
+        columns = jnp.hstack([_slopes_response(step, spread), _mean_response(step, spread)])
+        return [self.matrices(step)[0] + product(columns.T, columns)]
+
+
+SMOOTHERS: dict[Callable, type[Smoother]] = {smoothed: States, filled: Outputs}
+
+
+@functools.cache
+def backward_pass(kind: Kind, wanted: Callable) -> Callable:
+    smoother = SMOOTHERS[wanted]
+    return small_jit(as_kernel(lambda *arguments: smoother(kind, *arguments).run(), kind, smoother.needs_weight))
+
+
+def _cov(step: Step) -> Array:
+    return symmetric_sum(step.P, taken=(step.P, step.W, step.P))
+
+
+def _onward(step: Step) -> Array:
+    """(I - P W) at the next sample, times A."""
+    return entrywise(lax.sub, step.A, product(step.later.P, step.carried))
+
+
+def _mean_response(step: Step, spread: Array) -> Array:
+    """To the doubt's shift."""
+    return spread - product(spread, step.W, step.P)
+
+
+def _slopes_response(step: Step, spread: Array) -> Array:
+    r = -product(spread, step.A.T, step.later.W)
+    return jnp.hstack([r, -product(spread, step.weight_H.T) - product(r, step.Kt.T)])

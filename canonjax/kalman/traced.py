@@ -1,0 +1,104 @@
+"""Records under jit, vmap or grad. Each is one segment, and a stack of them has a leading axis.
+
+Scans over every sample can be batched and differentiated, and suit a GPU. On a CPU the passes are far quicker, as
+their covariances settle: there they give the values and the log-likelihood's gradient, and the scans other derivatives.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from canonjax.arrays import Array
+from canonjax.kalman.branching import seldom
+from canonjax.kalman.derivatives import one_at_a_time, with_derivatives_of, with_gradient
+from canonjax.kalman.estep.expectation import read_moments
+from canonjax.kalman.loops import SEQUENTIAL, Scans
+from canonjax.kalman.pieces import scored_by_pieces, solution_by_pieces
+from canonjax.kalman.prior import traced_steady_gain, with_prior
+from canonjax.kalman.segment import Segment, Solution, filled, filtered, run_backward, run_forward, smoothed
+from canonjax.kalman.system import Gain, System, predict
+from canonjax.linalg import symmetric
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def by_scans(system: System, data: Segment, wanted: Callable | None, scans: Scans) -> Solution:
+    # The filter's moments are differentiable in a widening of zero only once that has joined P0.
+    if system.P0 is None and (wanted is not filtered or system.widening is None):
+        system = system._replace(P0=traced_steady_gain(system).P)
+        scans = scans._replace(gains=_constant if data.seen.ndim == 2 else _constant_if_complete(scans))
+    else:
+        system = with_prior(system)
+    loglik, x, P, moments = scanned(system, data, wanted, scans)
+    # A segment has a spare sample, and the last state has no `lag_cov`.
+    moments = [part[:, : -2 if (wanted, i) == (smoothed, 2) else -1] for i, part in enumerate(moments)]
+    return Solution(loglik, x, P, moments)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def by_passes(system: System, data: Segment, wanted: Callable | None) -> Solution:
+    def one_record(system: System, data: Segment) -> Solution:
+        return solution_by_pieces(system, data, wanted, len(data.y) - 1)
+
+    return with_derivatives_of(
+        lambda system, data: by_scans(system, data, wanted, SEQUENTIAL),
+        lambda system, data: _each(one_at_a_time(one_record), with_prior(system), data),
+    )(system, data)
+
+
+@jax.jit
+def loglik_by_passes(system: System, data: Segment) -> Array:
+    def by_scan(system: System, y: Array, u: Array, seen: Array, length: Array) -> Array:
+        # As the score is, its gradient is then symmetric in each covariance.
+        noise, P0, widening = jax.tree.map(symmetric, (system.noise, system.P0, system.widening))
+        system = system._replace(noise=noise, P0=P0, widening=widening)
+        return run_forward(system, Segment(y, u, seen, length), SEQUENTIAL)[1].loglik
+
+    loglik = with_gradient(
+        one_at_a_time(lambda system, *data: solution_by_pieces(system, Segment(*data), None, 0).loglik),
+        with_derivatives_of(jax.value_and_grad(by_scan, (0, 1, 2)), one_at_a_time(_loglik_and_score)),
+    )
+    return _each(lambda system, data: loglik(system, *data), with_prior(system), data)
+
+
+def _loglik_and_score(system: System, y: Array, u: Array, seen: Array, length: Array) -> tuple[Array, tuple]:
+    """The score is the slope in the system, in y and in u."""
+    loglik, moments, s, _, first = scored_by_pieces(system, Segment(y, u, seen, length))
+    score = read_moments(system, moments, first, first.slope)[0]
+    return loglik, (score, -s[:, system.order :], s @ system.theta[:, system.order :])
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def scanned(system: System, data: Segment, wanted: Callable | None, scans: Scans) -> Solution:
+    """With P0 filled in. The moments keep the segments' spare samples."""
+
+    def one_record(system: System, data: Segment) -> Solution:
+        passed, ending = run_forward(system, data, scans)
+        if wanted in (smoothed, filled):
+            later = jnp.zeros_like(ending.x), jnp.zeros_like(ending.P)
+            moments = wanted(system, data, run_backward(system, data, passed, later, scans))
+        else:
+            moments = filtered(system, data, passed) if wanted else ()
+        return Solution(ending.loglik, ending.x, ending.P, list(moments))
+
+    return _each(one_record, system, data)
+
+
+def _each(one_record: Callable[[System, Segment], Any], system: System, data: Segment) -> Any:
+    if len(data.y) == 1:  # one record needs no batch axis, which slows small loops
+        alone = Segment(data.y[0], data.u[0], data.seen.reshape(data.y.shape[1:]), data.length)
+        return jax.tree.map(lambda part: part[None], one_record(system, alone))
+    axes = Segment(0, 0, 0 if data.seen.ndim == 3 else None, 0 if data.length.ndim else None)
+    return jax.vmap(one_record, (None, axes))(system, data)
+
+
+def _constant(system: System, P: Array, seen: Array) -> Gain:
+    """The gains of a complete record that starts in the steady state."""
+    return Gain(*(jnp.broadcast_to(part, (len(seen), *part.shape)) for part in predict(system, P)[0]))
+
+
+@functools.cache
+def _constant_if_complete(scans: Scans) -> Callable[[System, Array, Array], Gain]:
+    return lambda system, P, seen: seldom(~seen.all(), lambda: scans.gains(system, P, seen), _constant(system, P, seen))
