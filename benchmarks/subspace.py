@@ -1,6 +1,6 @@
 """cj.subspace beside SIPPY: time and peak memory, and held-out scores on measured records.
 
-python benchmarks/subspace.py [--records FOLDER]
+python benchmarks/subspace.py [--random COUNT] [--records FOLDER]
 """
 
 import argparse
@@ -19,6 +19,10 @@ from sippy_unipi import system_identification
 import canonjax as cj
 
 SIPPY_METHODS = {"cca": "CVA", "n4sid": "N4SID", "moesp": "MOESP", "pbsid": "PARSIM-K"}
+SHAPES = [  # samples, states, outputs, inputs
+    (200, 2, 1, 1), (200, 20, 1, 1), (200, 6, 4, 2), (1000, 2, 1, 1), (1000, 4, 2, 2), (1000, 20, 1, 1),
+    (1000, 10, 3, 2), (4000, 20, 6, 4), (10_000, 4, 2, 2),
+]  # fmt: skip
 
 
 def simulated(N, n=4, m=2, r=2):
@@ -34,32 +38,49 @@ def sippy(y, u, order, method):
         return system_identification(y.T, u.T, SIPPY_METHODS[method], SS_fixed_order=order, SS_D_required=True)
 
 
-def measure(call):
-    """The best time of up to five calls, and the peak of NumPy's allocations in MB."""
+def best_time(call):
+    times = []
+    while len(times) < 9 and sum(times) < 0.3:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def peak_megabytes(call):
     tracemalloc.start()
     call()
     peak = tracemalloc.get_traced_memory()[1] / 1e6
     tracemalloc.stop()
-    times = []
-    while len(times) < 5 and sum(times) < 2:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times), peak
+    return peak
 
 
-def speed(lengths, methods):
-    y, u, order = simulated(500)
-    cj.subspace(y, order, u=u), sippy(y, u, order, "cca")  # imports are not counted
-    print("| N | Method | ms | ms, horizon=20 | SIPPY ms | Faster | MB | SIPPY MB |\n" + "|---" * 8 + "|")
-    for N in lengths:
-        y, u, order = simulated(N)
-        for method in methods:
-            ours, our_peak = measure(partial(cj.subspace, y, order, u=u, method=method))
-            fixed = measure(partial(cj.subspace, y, order, u=u, method=method, horizon=20))[0]  # SIPPY's horizon
-            theirs, their_peak = measure(partial(sippy, y, u, order, method))
-            times = f"{1e3 * ours:.0f} | {1e3 * fixed:.0f} | {1e3 * theirs:.0f} | {theirs / ours:.1f}x"
-            print(f"| {N:,} | {method} | {times} | {our_peak:.1f} | {their_peak:.0f} |", flush=True)
+def both(y, u, order, method):
+    return partial(cj.subspace, y, order, u=u, method=method), partial(sippy, y, u, order, method)
+
+
+def speed(cases, methods):
+    """Each cell is our milliseconds, and how many times longer SIPPY takes."""
+    print(f"\n| Case | {' | '.join(methods)} |\n" + "|---" * (1 + len(methods)) + "|")
+    ratios = []
+    for name, data in cases:
+        times = [list(map(best_time, both(*data, method))) for method in methods]
+        ratios.append([theirs / ours for ours, theirs in times])
+        cells = (f"{1e3 * ours:.1f} ms, {theirs / ours:.1f}x" for ours, theirs in times)
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    for method, own in zip(methods, np.transpose(ratios), strict=True):
+        print(f"{method}: median {np.median(own):.1f}x, worst {own.min():.1f}x, {sum(own < 2)} of {len(own)} under 2x")
+
+
+def random_shapes(count):
+    rng = np.random.default_rng(1)
+    lengths, orders = np.exp(rng.uniform(np.log([200, 1]), np.log([20_000, 21]), (count, 2))).astype(int).T.tolist()
+    return sorted(zip(lengths, orders, *rng.integers(1, [7, 5], (count, 2)).T.tolist(), strict=True))
+
+
+def training_part(folder, name):
+    y, u, order, split = read_record(folder, name)
+    return y[:split], u[:split], order
 
 
 def quality(folder, methods):
@@ -74,10 +95,17 @@ def quality(folder, methods):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lengths", type=int, nargs="*", default=[1000, 10_000, 100_000])
+    parser.add_argument("--random", type=int, metavar="COUNT", help="time this many random shapes instead")
     parser.add_argument("--methods", nargs="+", choices=list(SIPPY_METHODS), default=list(SIPPY_METHODS))
     parser.add_argument("--records", type=Path, help="folder with the DaISy records and the gas furnace")
     arguments = parser.parse_args()
-    speed(arguments.lengths, arguments.methods)
+    for call in both(*simulated(500), "cca"):
+        call()  # imports are not counted
     if arguments.records:
+        speed(((name, training_part(arguments.records, name)) for name in RECORDS), arguments.methods)
         quality(arguments.records, arguments.methods)
+    else:
+        shapes = random_shapes(arguments.random) if arguments.random else SHAPES
+        speed(((" / ".join(map(str, shape)), simulated(*shape)) for shape in shapes), arguments.methods)
+        ours, theirs = map(peak_megabytes, both(*simulated(100_000), "cca"))
+        print(f"Peak memory at 100,000 samples: {ours:.1f} MB, SIPPY {theirs:.0f} MB")

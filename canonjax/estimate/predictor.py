@@ -1,9 +1,20 @@
 """Least squares on the predictor x[k+1] = A x + gain [y, u], y[k] = H x + D u + level + e, given A and H."""
 
+import contextlib
+from collections.abc import Callable
+
 import numpy as np
+
+from canonjax.estimate.normal_equations import NormalEquations, free_responses
 
 MOST_SAMPLES = 4000
 _MOST_WORK = 1e9  # rows times columns squared
+# The normal equations are quicker than a table of more work than this, up to this order.
+_SMALL_WORK = 4e5
+_LARGEST_ORDER = 40
+
+# From a root of Sigma_e and the parameters so far, to the best parameters and their errors.
+Solver = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 def fit_linear_part(
@@ -21,19 +32,36 @@ def fit_linear_part(
     spare = samples - (len(theta) + n * len(pieces)) / m
     if spare < max(samples / 2, 2 * m) or not all(np.isfinite(z).all() for z in pieces):
         return None
+    solved = None
+    if len(pieces) == 1 and n <= _LARGEST_ORDER and samples * m * len(theta) ** 2 > _SMALL_WORK:
+        with contextlib.suppress(np.linalg.LinAlgError):
+            solved = _reweighted(NormalEquations(A, H, pieces[0], feedthrough), theta, Sigma_e, n)
+    theta, Sigma_e = solved or _reweighted(_by_table(A, H, pieces, feedthrough), theta, Sigma_e, n * len(pieces))
+    direct = theta[gain.size :].reshape(m, -1)
+    return theta[: gain.size].reshape(gain.shape), direct[:, :-1] if feedthrough else D, direct[:, -1], Sigma_e
+
+
+def _reweighted(solver: Solver, theta: np.ndarray, Sigma_e: np.ndarray, used_up: int) -> tuple[np.ndarray, np.ndarray]:
+    m = len(Sigma_e)
+    for _ in range(1 if m == 1 else 2):
+        theta, errors = solver(np.linalg.cholesky(Sigma_e), theta)
+        Sigma_e = errors.T @ errors / (len(errors) - used_up / m)
+        Sigma_e += np.diag(1e-13 * np.diag(Sigma_e) + 1e-20)
+    return theta, Sigma_e
+
+
+def _by_table(A: np.ndarray, H: np.ndarray, pieces: list[np.ndarray], feedthrough: bool) -> Solver:
     responses = free_responses(A, H, max(map(len, pieces)))
     tables = [_regressors(responses[: len(z)], z, feedthrough) for z in pieces]
-    for _ in range(1 if m == 1 else 2):
-        root = np.linalg.cholesky(Sigma_e)
+
+    def solver(root: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         whiten = np.linalg.inv(root)
         table = np.vstack([_without_first_state(whiten @ t, whiten @ responses[: len(t)]) for t in tables])
         regressors, target = table[:, :-1], table[:, -1]
         theta = theta + _least_squares(regressors, target - regressors @ theta)
-        errors = (target - regressors @ theta).reshape(-1, m) @ root.T
-        Sigma_e = errors.T @ errors / (samples - n * len(pieces) / m)
-        Sigma_e += np.diag(1e-13 * np.diag(Sigma_e) + 1e-20)
-    direct = theta[gain.size :].reshape(m, -1)
-    return theta[: gain.size].reshape(gain.shape), direct[:, :-1] if feedthrough else D, direct[:, -1], Sigma_e
+        return theta, (target - regressors @ theta).reshape(-1, len(H)) @ root.T
+
+    return solver
 
 
 def _least_squares(regressors: np.ndarray, target: np.ndarray) -> np.ndarray:
@@ -54,16 +82,6 @@ def _affordable(records: list[np.ndarray], budget: int, order: int) -> list[np.n
             pieces.append(z[:budget])
             budget -= len(pieces[-1])
     return pieces
-
-
-def free_responses(A: np.ndarray, H: np.ndarray, steps: int) -> np.ndarray:
-    """H A^k for k < steps."""
-    responses, power = H, A
-    while len(responses) < steps * len(H):
-        responses = np.vstack([responses, responses @ power])
-        power = power @ power
-        power[np.abs(power) < 1e-60] = 0  # subnormal numbers are slow
-    return responses.reshape(-1, *H.shape)[:steps]
 
 
 def _regressors(responses: np.ndarray, z: np.ndarray, feedthrough: bool) -> np.ndarray:

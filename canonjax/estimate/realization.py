@@ -10,14 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from canonjax.estimate.normal_equations import free_responses
 from canonjax.estimate.predictor import fit_linear_part
 from canonjax.estimate.regularised import RIDGE, cholesky, finite_or_identity, solve, triangular_root
-from canonjax.estimate.windows import horizons, window_gram
-
-__all__ = [
-    "METHODS", "Realization", "horizons", "output_offset", "prediction_score", "realize", "realize_horizons",
-    "realize_orders", "refit_predictor", "window_gram",
-]  # fmt: skip
+from canonjax.estimate.windows import slid
 
 METHODS = ("cca", "n4sid", "moesp", "pbsid")
 
@@ -34,42 +30,30 @@ class Realization(NamedTuple):
     K: np.ndarray
     Sigma_e: np.ndarray
     state_cov: np.ndarray
-    singular_values: np.ndarray
 
 
 def realize(
     gram: np.ndarray, outputs: int, inputs: int, order: int, past: int, future: int, method: str,
     feedthrough: bool = True,
 ) -> Realization:  # fmt: skip
-    """The model of one order, from `window_gram` of a width of at least past + future."""
-    return realize_orders(gram, outputs, inputs, [order], past, future, method, feedthrough)[0]
-
-
-def realize_orders(
-    gram: np.ndarray, outputs: int, inputs: int, orders: Iterable[int], past: int, future: int, method: str,
-    feedthrough: bool = True,
-) -> list[Realization]:  # fmt: skip
-    """The models of several orders, from one decomposition. Their states are uncorrelated, of unit variance."""
-    orders = list(orders)
-    now, present, then, values = _states(gram, outputs, inputs, max(orders), past, future, method, feedthrough)
-    roots = (triangular_root(np.concatenate([now[..., :n, :], present, then[..., :n, :]], -2)) for n in orders)
-    return [_regress(root, outputs, inputs, feedthrough, values) for root in roots]
+    """The model from a `window_gram` at least past + future wide. Its states are uncorrelated, of unit variance."""
+    root = _joint_root(gram, outputs, inputs, order, past, future, method, feedthrough)
+    return _regress(root, outputs, inputs, feedthrough)
 
 
 def realize_horizons(
     gram: np.ndarray, outputs: int, inputs: int, order: int, pairs: Iterable[tuple[int, int]], method: str,
     feedthrough: bool,
 ) -> Realization:  # fmt: skip
-    """A batch of models, one for each (past, future), without their singular values."""
-    rows = (_states(gram, outputs, inputs, order, *pair, method, feedthrough)[:3] for pair in pairs)
-    roots = np.stack([triangular_root(np.concatenate(parts, -2)) for parts in rows])
-    return _regress(roots, outputs, inputs, feedthrough, np.zeros((*roots.shape[:-2], 0)))
+    """A batch of models, one for each (past, future)."""
+    roots = np.array([_joint_root(gram, outputs, inputs, order, *pair, method, feedthrough) for pair in pairs])
+    return _regress(roots, outputs, inputs, feedthrough)
 
 
-def _states(
+def _joint_root(
     gram: np.ndarray, outputs: int, inputs: int, order: int, past: int, future: int, method: str, feedthrough: bool
-) -> tuple[np.ndarray, ...]:
-    """The rows of x[k], [u[k], y[k]] and x[k+1] in one square root of their covariance, and the singular values."""
+) -> np.ndarray:
+    """The triangular root of the covariance of x[k], u[k], y[k] and x[k+1]."""
     p = outputs + inputs
     size = (past + future) * p
     if order > min(past * p, future * outputs) or size > gram.shape[-1]:
@@ -82,19 +66,19 @@ def _states(
     root = cholesky(gram.take(now, -2).take(now, -1))  # of [past, u[k], y[k]]
     past_root = root[..., : past * p, : past * p]
     if method == "pbsid":
-        state_map, values = _predictor_states(root, outputs, inputs, past, future, feedthrough, order)
+        state_map = _predictor_states(root, outputs, inputs, past, future, feedthrough, order)
     else:
-        state_map, values = _projected_states(gram, past_root, outputs, inputs, method, feedthrough, order)
+        state_map = _projected_states(gram, past_root, outputs, inputs, method, feedthrough, order)
     # Triangular whitening keeps the first n states a function of the first n singular vectors.
     state_map = np.linalg.solve(triangular_root(state_map @ past_root), state_map)
     states = state_map @ root[..., : past * p, :]
     next_states = state_map @ root[..., np.argsort(now)[p:], :]
-    return states, root[..., past * p :, :], next_states, values
+    return triangular_root(np.concatenate([states, root[..., past * p :, :], next_states], -2))
 
 
 def _projected_states(
     gram: np.ndarray, past_root: np.ndarray, m: int, r: int, method: str, feedthrough: bool, order: int
-) -> tuple[np.ndarray, np.ndarray]:
+) -> np.ndarray:
     """The directions of the past that best explain the future outputs, given the future inputs."""
     past = np.arange(past_root.shape[-1])
     ahead = np.arange(len(past), gram.shape[-1]).reshape(-1, m + r)
@@ -113,7 +97,7 @@ def _projected_states(
 
 def _predictor_states(
     root: np.ndarray, m: int, r: int, past: int, future: int, feedthrough: bool, order: int
-) -> tuple[np.ndarray, np.ndarray]:
+) -> np.ndarray:
     """The directions of the past that matter most to a long ARX predictor. No future input is used."""
     p, size = m + r, past * (m + r)
     used = size + r * feedthrough
@@ -126,12 +110,20 @@ def _predictor_states(
     return _leading_states(hankel @ past_root, past_root, order)
 
 
-def _leading_states(weighted: np.ndarray, past_root: np.ndarray, order: int) -> tuple[np.ndarray, np.ndarray]:
-    _, values, directions = np.linalg.svd(weighted, full_matrices=False)
-    return np.linalg.solve(past_root.mT, directions[..., :order, :].mT).mT, values
+def _leading_states(weighted: np.ndarray, past_root: np.ndarray, order: int) -> np.ndarray:
+    return np.linalg.solve(past_root.mT, _leading_directions(weighted, order)).mT
 
 
-def _regress(root: np.ndarray, m: int, r: int, feedthrough: bool, values: np.ndarray) -> Realization:
+def _leading_directions(matrix: np.ndarray, count: int) -> np.ndarray:
+    """The first right singular vectors, to scale. Squaring the matrix is quicker, where that loses few digits."""
+    if matrix.ndim == 2:
+        squares, left = np.linalg.eigh(matrix @ matrix.T)
+        if squares[-count] > 1e-7 * squares[-1]:
+            return matrix.T @ left[:, : -count - 1 : -1]
+    return np.linalg.svd(matrix, full_matrices=False).Vh[..., :count, :].mT
+
+
+def _regress(root: np.ndarray, m: int, r: int, feedthrough: bool) -> Realization:
     """Regress y on [x, u], and the next x on [x, u, y], from the triangular root of [x, u, y, the next x]."""
     n = (root.shape[-1] - m - r) // 2
     used, known = n + r * feedthrough, n + r + m
@@ -145,7 +137,7 @@ def _regress(root: np.ndarray, m: int, r: int, feedthrough: bool, values: np.nda
     # Where rounding has defeated the Riccati equation, the predictor's poles are pulled in.
     A = F - K @ H
     excess = np.maximum(np.abs(np.linalg.eigvals(A)).max(-1) / _LARGEST_POLE, 1)[..., None, None]
-    return Realization(F - A * (1 - 1 / excess), B, H, D, K, Sigma_e, np.zeros_like(F) + np.eye(n), values)
+    return Realization(F - A * (1 - 1 / excess), B, H, D, K, Sigma_e, np.zeros_like(F) + np.eye(n))
 
 
 def _kalman_gain(
@@ -176,22 +168,19 @@ def _kalman_gain(
 
 def error_map(realization: Realization, width: int) -> np.ndarray:
     """The matrix that takes a window of `width` samples to the error in predicting its last output from the rest."""
-    F, B, H, D, K, Sigma_e, state_cov, _ = realization
-    (m, n), p = H.shape[-2:], H.shape[-2] + D.shape[-1]
-    A, gain = F - K @ H, np.concatenate([K, B - K @ D], axis=-1)
-    direct = np.concatenate([np.zeros_like(Sigma_e) + np.eye(m), -D], axis=-1)
-    whiten = np.linalg.inv(cholesky(Sigma_e))
-    # States and errors are linear maps of [the window's first state, whitened; the window].
-    state = np.concatenate([cholesky(state_cov), np.zeros((*F.shape[:-1], width * p))], axis=-1)
-    evidence = [np.zeros_like(state) + np.eye(*state.shape[-2:])]
-    for first in range(n, n + width * p, p):
-        error, state = -H @ state, A @ state
-        error[..., first : first + p] += direct
-        state[..., first : first + p] += gain
-        evidence.append(whiten @ error)
-    earlier = np.concatenate(evidence[:-1], axis=-2)
-    basis, triangle = np.linalg.qr(earlier[..., :n])
-    return error[..., n:] - error[..., :n] @ solve(triangle, basis.mT @ earlier[..., n:])
+    F, B, H, D, K, Sigma_e, state_cov = realization
+    *batch, m, n = H.shape
+    responses = free_responses(F - K @ H, H, width)
+    # From a first state of zero, the earlier errors' rows are those of the last, shifted.
+    lagged = responses[..., -2::-1, :, :] @ np.concatenate([-K, K @ D - B], axis=-1)[..., None, :, :]
+    last = np.concatenate([lagged.swapaxes(-2, -3).reshape(*batch, m, -1), np.zeros_like(Sigma_e) + np.eye(m), -D], -1)
+    earlier = slid(np.concatenate([last, np.zeros_like(last)], -1), width, m + D.shape[-1])[..., :0:-1, :]
+    # They tell of the first state, which is regressed out.
+    whiten, seen = np.linalg.inv(cholesky(Sigma_e))[..., None, :, :], responses @ cholesky(state_cov)[..., None, :, :]
+    evidence = (whiten @ seen[..., :-1, :, :]).reshape(*batch, -1, n)
+    basis, triangle = np.linalg.qr(np.concatenate([np.zeros_like(F) + np.eye(n), evidence], -2))
+    weights = whiten.mT @ (basis[..., n:, :] @ solve(triangle.mT, seen[..., -1, :, :].mT)).reshape(*batch, -1, m, m)
+    return last - (weights.swapaxes(-2, -3).mT @ earlier).sum(-3)
 
 
 def prediction_score(realization: Realization, gram: np.ndarray) -> np.ndarray:
@@ -201,7 +190,9 @@ def prediction_score(realization: Realization, gram: np.ndarray) -> np.ndarray:
     """
     m, r = realization.D.shape[-2:]
     errors = error_map(realization, gram.shape[-1] // (m + r))
-    root = triangular_root(errors @ cholesky(finite_or_identity(gram)))
+    gram = finite_or_identity(gram)
+    ridge = RIDGE * np.diagonal(gram, axis1=-2, axis2=-1)[..., None, :]
+    root = cholesky((errors @ gram + errors * ridge) @ errors.mT)
     return -np.log(np.abs(np.diagonal(root, axis1=-2, axis2=-1))).sum(-1) - m * (1 + np.log(2 * np.pi)) / 2
 
 

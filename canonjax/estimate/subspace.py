@@ -1,7 +1,7 @@
 """Subspace identification of a model from records, without iteration."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from canonjax.estimate.realization import (
     refit_predictor,
 )
 from canonjax.estimate.screening import unfit_reason
-from canonjax.estimate.windows import WindowSums, horizons, window_moments, window_sums
+from canonjax.estimate.windows import WindowSums, autoregression, horizons, window_moments, window_sums
 from canonjax.kalman.lags import compress
 from canonjax.model import Model, as_delay
 from canonjax.records import Records, as_records
@@ -25,8 +25,17 @@ from canonjax.records import Records, as_records
 MOST_IN_WINDOW = 10_000  # numbers: past + future samples of every channel
 # Complete windows, for each number in one, that make it better to skip the gaps than to fill them.
 _ENOUGH_WINDOWS = 10
-# A refit that moves the likelihood by this many nats a sample may also change which horizon is best.
-_TELLING_GAIN = 0.05
+_TELLING = 0.01  # nats a sample that are worth a refit
+_LEAST_REACH = 10  # the data's memory is first judged at this horizon, or at the usual one if that is shorter
+_MARGIN = 10  # a horizon is long enough at twice that memory, or at this many samples more
+
+
+class _Evidence(NamedTuple):
+    mean: np.ndarray  # of a window
+    gram: np.ndarray
+    windows: np.ndarray
+    ceiling: float  # the best ARX model's score
+    whole: list[np.ndarray]  # the data itself, if it is short enough to refit on
 
 
 def subspace(
@@ -51,31 +60,43 @@ def subspace(
         raise ValueError(f"delay is {max(delay)} samples, expected less than the record's {max(records.lengths)}")
     pairs = _horizons(horizon, order, m, r, records.lengths)
     scaling = scaling_of(records.y, records.u, offset)
-    total, pairs, whole = _windows(records, scaling, delay, pairs)
-    mean, gram = window_moments(total)
-    found = realize_horizons(gram, m, r, order, pairs, method, feedthrough)
-    best, level = _best(found, mean, gram, whole, feedthrough)
-    return as_model(best, level, scaling, records.labels.dt, delay)
+    seen, pairs = _evidence(records, scaling, delay, pairs, feedthrough)
+    found = realize_horizons(seen.gram, m, r, order, pairs, method, feedthrough)
+    return as_model(*_best(found, seen, feedthrough), scaling, records.labels.dt, delay)
 
 
-def _best(
-    batch: Realization, mean: np.ndarray, gram: np.ndarray, whole: list[np.ndarray], feedthrough: bool
-) -> tuple[Realization, np.ndarray]:
-    """The batch's best predictor and its offset, refitted if the `whole` data is at hand."""
-    found = [Realization(*arrays) for arrays in zip(*batch, strict=True)]
-    rough = found.pop(_winner(batch, gram))
-    refits = [refit_predictor(rough, whole, feedthrough)]
-    if refits[0][0] is rough:
-        return rough, output_offset(rough, mean)
-    gain = (np.linalg.slogdet(rough.Sigma_e)[1] - np.linalg.slogdet(refits[0][0].Sigma_e)[1]) / 2
-    if abs(gain) > _TELLING_GAIN:
-        refits += [refit_predictor(one, whole, feedthrough) for one in found]
-    batch = Realization(*map(np.array, zip(*(one for one, _ in refits), strict=True)))
-    return refits[_winner(batch, gram)]
+def _evidence(
+    records: Records, scaling: Scaling, delay: Sequence[int], pairs: list[tuple[int, int]], feedthrough: bool
+) -> tuple[_Evidence, list[tuple[int, int]]]:
+    """What the narrowest window that holds the data's memory shows, and the horizons worth trying on it."""
+    has_gaps = any(np.isnan(y.sum()) for y in records.y)
+    # Gaps are costly to fill, so that is done once.
+    reach = max(pairs) if has_gaps else min(pair for pair in pairs if pair[0] >= min(pairs[0][0], _LEAST_REACH))
+    while True:
+        tried = [pair for pair in pairs if pair <= reach]
+        total, served, whole = _windows(records, scaling, delay, tried, has_gaps)
+        mean, gram = window_moments(total)
+        memory, ceiling = autoregression(gram, total.windows, len(scaling.y_mean), len(scaling.u_mean), feedthrough)
+        enough = min((pair for pair in pairs if pair[0] >= memory + min(memory, _MARGIN)), default=max(pairs))
+        if enough <= reach:
+            return _Evidence(mean, gram, total.windows, ceiling, whole), [pair for pair in served if pair <= enough]
+        reach = max(pair for pair in pairs if pair[0] < 1.5 * enough[0])  # a near one may save another pass
 
 
-def _winner(batch: Realization, gram: np.ndarray) -> int:
-    return int(prediction_score(batch, gram).argmax()) if len(batch.F) > 1 else 0
+def _best(batch: Realization, seen: _Evidence, feedthrough: bool) -> tuple[Realization, np.ndarray]:
+    """The batch's best predictor and its offset, refitted if an ARX model does better and the data is at hand."""
+    found, scores = [Realization(*arrays) for arrays in zip(*batch, strict=True)], prediction_score(batch, seen.gram)
+    rough = found[scores.argmax()]
+    chance = (2 * rough.H.size + rough.B.size + rough.D.size * feedthrough) / (2 * seen.windows)
+    is_wanting = scores.max() - chance < seen.ceiling - _TELLING
+    if not is_wanting or (refit := refit_predictor(rough, seen.whole, feedthrough))[0] is rough:
+        return rough, output_offset(rough, seen.mean)
+    # Another horizon may overtake it, if that trails by less than a refit gains.
+    refits, best = [refit], prediction_score(refit[0], seen.gram)
+    least = scores.max() - (best - scores.max()) + _TELLING
+    rivals = [one for one, score in zip(found, scores, strict=True) if score > least and one is not rough]
+    refits += [refit_predictor(one, seen.whole, feedthrough) for one in rivals]
+    return refits[np.argmax([best, *(prediction_score(one, seen.gram) for one, _ in refits[1:])])]
 
 
 def _horizons(horizon: Any, order: int, m: int, r: int, lengths: list[int]) -> list[tuple[int, int]]:
@@ -107,14 +128,13 @@ def _horizons(horizon: Any, order: int, m: int, r: int, lengths: list[int]) -> l
 
 
 def _windows(
-    records: Records, scaling: Scaling, delay: Sequence[int], pairs: list[tuple[int, int]]
+    records: Records, scaling: Scaling, delay: Sequence[int], pairs: list[tuple[int, int]], has_gaps: bool
 ) -> tuple[WindowSums, list[tuple[int, int]], list[np.ndarray]]:
     """The windows' sums, the horizons that they serve, and the data itself if it is short enough to refit on.
 
     Windows with a gap are skipped, which keeps the estimate consistent. Only if too few are left are gaps filled.
     """
     p, widest = len(scaling.y_mean) + len(scaling.u_mean), max(map(sum, pairs))
-    has_gaps = any(np.isnan(y.sum()) for y in records.y)
     widths = sorted({sum(pair) for pair in pairs}, reverse=True) if has_gaps else []
     for width, fill in [*((width, False) for width in widths), (widest, True)]:
         pieces: Iterable[np.ndarray] = scaled_pieces(records.y, records.u, scaling, delay, width - 1, fill)
@@ -134,17 +154,17 @@ def _complete_stretches(pieces: Iterable[np.ndarray], least: int) -> Iterator[np
 
 
 def _summed(pieces: Iterable[np.ndarray], width: int, channels: int) -> WindowSums:
-    products, count = np.zeros((width * channels, width * channels)), np.zeros(())
-    for z in pieces:
-        part = window_sums(compress([z], width), width)
+    parts = (window_sums(compress([z], width), width) for z in pieces)
+    products, count, _ = next(parts, None) or (np.zeros((width * channels, width * channels)), np.zeros(()), width)
+    for part in parts:
         products += part.products
-        count += part.windows
+        count = count + part.windows
     return WindowSums(products, count, width)
 
 
 def as_model(found: Realization, level: np.ndarray, scaling: Scaling, dt: float | None, delay: Sequence[int]) -> Model:
     """The realization in the user's units. Its first state has the mean and covariance of the states in the data."""
-    F, B, H, D, K, Sigma_e, state_cov, _ = found
+    F, B, H, D, K, Sigma_e, state_cov = found
     y_scale, u_scale = scaling.y_scale[:, None], scaling.u_scale
     root = np.linalg.cholesky(Sigma_e)
     state_noise, output_noise = K @ root, y_scale * root

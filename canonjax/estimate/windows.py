@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from canonjax.estimate.regularised import cholesky
 from canonjax.kalman.lags import LagSums
 
 # Horizons are not lengthened past this many numbers in a window: the work grows as its cube.
@@ -26,11 +27,19 @@ def window_gram(summary: LagSums, width: int) -> np.ndarray:
 
 def window_moments(total: WindowSums) -> tuple[np.ndarray, np.ndarray]:
     """The windows' mean and covariance, without the constant channel. Where that channel is 0, so is the mean."""
-    products = total.products / np.maximum(total.windows, 1)[..., None, None]
-    p = products.shape[-1] // total.width
-    real = np.flatnonzero(np.arange(total.width * p) % p < p - 1)
-    mean = products[..., real, p - 1] * (products[..., p - 1, p - 1, None] > 0.5)
-    return mean, products.take(real, -2).take(real, -1) - mean[..., :, None] * mean[..., None, :]
+    batch, width, count = total.products.shape[:-2], total.width, np.maximum(total.windows, 1)[..., None]
+    p = total.products.shape[-1] // width
+    blocks, size = total.products.reshape(*batch, width, p, width, p), width * (p - 1)
+    mean = blocks[..., :-1, 0, -1].reshape(*batch, size) / count * (blocks[..., 0, -1, 0, -1:] > count / 2)
+    gram = blocks[..., :-1, :, :-1].reshape(*batch, size, size) / count[..., None]
+    gram -= mean[..., :, None] * mean[..., None, :]
+    return mean, gram
+
+
+def slid(rows: np.ndarray, width: int, p: int) -> np.ndarray:
+    """A view (..., width, width * p) of the first `width` windows along rows that hold samples of p channels."""
+    shape, step = (*rows.shape[:-1], width, width * p), rows.strides[-1]
+    return np.lib.stride_tricks.as_strided(rows, shape, (*rows.strides[:-1], p * step, step), writeable=False)
 
 
 def window_sums(summary: LagSums, width: int) -> WindowSums:
@@ -38,19 +47,17 @@ def window_sums(summary: LagSums, width: int) -> WindowSums:
     if not 1 <= width <= head.shape[-2]:
         raise ValueError(f"width must be from 1 to the {head.shape[-2]} lags that were kept, found {width}")
     batch, p = sums.shape[:-3], sums.shape[-1]
-    position = np.arange(width)
-    both_ways = np.concatenate([sums[..., width - 1 : 0 : -1, :, :].mT, sums[..., :width, :, :]], axis=-3)
-    toeplitz = both_ways.take(position[:, None] - position + width - 1, -3)
-    gram = toeplitz.swapaxes(-2, -3).reshape(*batch, width * p, width * p)
+    both_ways = np.concatenate([sums[..., width - 1 : 0 : -1, :, :], sums[..., :width, :, :].mT], axis=-3)
+    toeplitz = slid(both_ways.swapaxes(-2, -3).reshape(*batch, p, -1), width, p)[..., ::-1, :]
+    gram = np.array(toeplitz.swapaxes(-2, -3), order="C").reshape(*batch, width * p, width * p)
 
     # Lag sums also count the windows that hang over a record's ends.
     lengths = _lengths_up_to(width - 1, head[..., :width, :], tail[..., :width, :])
-    begins_inside = position[:-1] < lengths[..., None]
+    begins_inside = np.arange(width - 1) < lengths[..., None]
     early = _overhanging(head, width)
     late = _overhanging(tail, width)[..., ::-1, :] * begins_inside[..., None, None]
-    for windows in (early, late):
-        rows = windows.reshape(*batch, head.shape[-3] * (width - 1), width * p)
-        gram -= rows.mT @ rows
+    rows = np.concatenate([early, late], axis=-3).reshape(*batch, -1, width * p)
+    gram -= rows.mT @ rows
     return WindowSums(gram, samples - lengths.sum(-1), width)
 
 
@@ -71,6 +78,28 @@ def _lengths_up_to(limit: int, head: np.ndarray, tail: np.ndarray) -> np.ndarray
     index = (length[..., None] - 1 - position)[..., None]
     mirrored = np.take_along_axis(head, index.clip(0, limit), axis=-2) * (index >= 0)
     return np.where((mirrored == tail).all((-1, -2)), np.minimum(length, limit), limit)
+
+
+class Autoregression(NamedTuple):
+    """What ARX models of every length within a window say of the data."""
+
+    memory: int  # the past samples worth using, by Akaike's criterion
+    ceiling: float  # the best log-likelihood a sample, less what is fitted by chance
+
+
+def autoregression(gram: np.ndarray, windows: np.ndarray, m: int, r: int, feedthrough: bool) -> Autoregression:
+    """From one factorisation with the latest samples first. The window's first quarter is left out, to save time."""
+    places = np.arange(len(gram)).reshape(-1, m + r)
+    places = places[len(places) // 4 :]
+    present = places[-1, m : m + r * feedthrough]
+    index = np.concatenate([present, places[-2::-1].ravel(), places[-1, :m]])
+    last = cholesky(gram.take(index, 0).take(index, 1))[-m:, len(present) :]
+    by_lag = np.concatenate([last, np.zeros((m, r))], axis=1).reshape(m, -1, m + r).swapaxes(0, 1)
+    unexplained = (by_lag @ by_lag.mT)[::-1].cumsum(0)[::-1]
+    scores = -np.linalg.slogdet(2 * np.pi * np.e * unexplained)[1] / 2
+    regressors = len(present) + (m + r) * np.arange(len(places))
+    chance = m * regressors / np.maximum(windows - regressors - m - 1, 1) / 2
+    return Autoregression(int((scores - 2 * chance).argmax()), (scores - chance).max())
 
 
 def horizons(

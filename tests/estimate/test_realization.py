@@ -5,17 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import as_numpy, draw, random_model, riccati
 
+from canonjax.estimate.normal_equations import NormalEquations
 from canonjax.estimate.realization import (
     METHODS,
     Realization,
-    horizons,
     output_offset,
     prediction_score,
     realize,
-    realize_orders,
     refit_predictor,
-    window_gram,
 )
+from canonjax.estimate.windows import autoregression, horizons, window_gram
 from canonjax.kalman.lags import LagSums, compress
 
 
@@ -24,7 +23,7 @@ def innovations_form(model):
     Sigma_e = s.H @ P @ s.H.T + s.R
     K = (s.F @ P @ s.H.T + s.S) @ np.linalg.inv(Sigma_e)
     state_cov = scipy.linalg.solve_discrete_lyapunov(s.F, s.B @ s.B.T + K @ Sigma_e @ K.T)
-    return Realization(s.F, s.B, s.H, s.D, K, Sigma_e, state_cov, np.zeros(0))
+    return Realization(s.F, s.B, s.H, s.D, K, Sigma_e, state_cov)
 
 
 def exact_gram(form, width):
@@ -78,7 +77,6 @@ def test_exact_moments_give_the_exact_system(method, n, m, r, feedthrough):
     found = realize(exact_gram(truth, 38), m, r, n, 30, 6, method, feedthrough)
     np.testing.assert_allclose(responses(found), responses(truth), atol=1e-5)
     np.testing.assert_allclose(innovations_form_covariance(found), found.state_cov, atol=1e-5)
-    assert found.singular_values[n] < 1e-4 * found.singular_values[n - 1]
     assert feedthrough or not found.D.any()
 
 
@@ -109,12 +107,10 @@ def test_the_predictor_is_always_stable(seed, method, noise, order):
     assert_sound(refit_predictor(found, [z])[0])
 
 
-def test_several_orders_share_a_decomposition_and_are_ranked():
+def test_orders_are_ranked():
     truth = innovations_form(random_model(np.random.default_rng(2), 4, 2, 1))
     gram = exact_gram(truth, 30)
-    found = realize_orders(gram, 2, 1, [1, 2, 4], 24, 6, "cca")
-    np.testing.assert_allclose(responses(found[1]), responses(realize(gram, 2, 1, 2, 24, 6, "cca")), atol=1e-10)
-    scores = [prediction_score(one, gram) for one in found]
+    scores = [prediction_score(realize(gram, 2, 1, order, 24, 6, "cca"), gram) for order in (1, 2, 4)]
     assert scores == sorted(scores)
     assert scores[-1] == pytest.approx(-np.linalg.slogdet(2 * np.pi * np.e * truth.Sigma_e)[1] / 2, abs=1e-8)
 
@@ -142,6 +138,43 @@ def test_refit_recovers_the_linear_part_from_records_not_at_rest(feedthrough):
     np.testing.assert_allclose(offset, [2, -1], atol=0.2)
     assert feedthrough or not found.D.any()
     assert refit_predictor(start, [records[0][:8]])[0] is start
+
+
+@given(st.integers(1, 4), st.integers(1, 3), st.integers(0, 2), st.sampled_from([0, 0.5, 0.995]), st.booleans())
+def test_normal_equations_solve_the_predictors_least_squares(n, m, r, radius, feedthrough):
+    rng = np.random.default_rng([n, m, r])
+    A = radius * np.linalg.qr(rng.standard_normal((n, n))).Q if radius else np.eye(n, k=1)
+    H, root = np.eye(m, n) + 0.3 * rng.standard_normal((m, n)), np.tril(rng.random((m, m))) + np.eye(m)
+    z = np.c_[rng.standard_normal((150, m + r)) + 1, np.ones(150)]
+    slopes, rows = np.eye(n, n + n * (m + r)), []  # of the state, by [the first state, the gain]
+    for sample in z:
+        rows.append(np.hstack([H @ slopes, np.kron(np.eye(m), sample[m if feedthrough else -1 :])]))
+        slopes = A @ slopes + np.hstack([np.zeros((n, n)), np.kron(np.eye(n), sample[:-1])])
+    best = np.linalg.lstsq(np.vstack(np.linalg.solve(root, rows)), np.linalg.solve(root, z[:, :m].T).T.ravel())[0]
+    theta, errors = NormalEquations(A, H, z, feedthrough)(root, best * 0)
+    np.testing.assert_allclose(errors, z[:, :m] - np.array(rows) @ best, atol=1e-8)
+    np.testing.assert_allclose(theta, best[n:], atol=1e-6 * np.abs(best).max())
+
+
+def test_refit_leaves_what_the_data_does_not_determine():
+    rng = np.random.default_rng(5)
+    model = random_model(rng, 3, 2, 1)
+    truth, u = innovations_form(model), np.zeros((3000, 1))
+    z = np.c_[draw(model, len(u), rng, u), u, np.ones(len(u))]
+    with pytest.raises(np.linalg.LinAlgError):
+        NormalEquations(truth.F - truth.K @ truth.H, truth.H, z, True)(np.eye(2), np.zeros(0))
+    np.testing.assert_allclose(refit_predictor(truth, [z])[0].D, truth.D, atol=1e-10)
+
+
+@pytest.mark.parametrize("lags", [1, 3])
+def test_autoregression_finds_the_memory_and_the_entropy(lags):
+    F, Sigma_e = np.eye(lags, k=1), np.array([[0.5]])
+    F[-1, 0] = 0.8
+    B, H, D, K = 0 * F[:, :1], np.eye(1, lags), np.array([[2.0]]), F[:, :1]
+    state_cov = scipy.linalg.solve_discrete_lyapunov(F, K @ Sigma_e @ K.T)
+    found = autoregression(exact_gram(Realization(F, B, H, D, K, Sigma_e, state_cov), 12), np.array(1e7), 1, 1, True)
+    assert found.memory == lags
+    assert found.ceiling == pytest.approx(-np.log(np.pi * np.e) / 2, abs=1e-5)
 
 
 @given(st.integers(1, 60), st.integers(1, 700), st.integers(0, 5), st.integers(2, 10**5), st.integers(1, 50))

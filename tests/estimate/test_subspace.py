@@ -52,6 +52,13 @@ def test_swept_sine(method):
     assert loss(cj.subspace(y, 4, u=u, method=method), truth, y, u) < 0.05
 
 
+def test_a_long_memory_gets_a_long_horizon():
+    truth = cj.Model(0.995, 1, 0.003, 1)
+    y = draw(truth, 20_000, np.random.default_rng(3))
+    found, short = (loss(cj.subspace(y, 1, horizon=horizon), truth, y, y[:, :0]) for horizon in (None, 6))
+    assert found < short / 2
+
+
 def test_double_integrator():
     truth = cj.Model([[1, 1], [0, 1]], [[1, 0]], np.eye(2), 1)
     y = draw(truth, 10_000, np.random.default_rng(3))

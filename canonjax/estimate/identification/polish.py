@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from canonjax.estimate.predictor import free_responses
+from canonjax.estimate.normal_equations import free_responses
 from canonjax.estimate.regularised import RIDGE, cholesky, triangular_root
 
 _LARGEST_POLE = 1 - 1e-4

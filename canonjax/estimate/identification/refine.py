@@ -8,7 +8,7 @@ own coordinates the same climb is short and cheap, and leaves `fit` only to conf
 import numpy as np
 
 from canonjax.estimate.identification.polish import LinearFit, Predictor, Stretches, accumulated
-from canonjax.estimate.predictor import free_responses
+from canonjax.estimate.normal_equations import free_responses
 from canonjax.estimate.regularised import triangular_root
 
 _MOST_ROUNDS, _ROUND_LENGTH = 6, 20  # each round takes its coordinates from the curvature where it begins

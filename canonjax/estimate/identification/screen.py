@@ -104,7 +104,7 @@ class Screen:
         """The candidate's estimate, or this one, in the user's units."""
         A, H, gain, direct, Sigma_e, state_cov, *_ = estimate or self.found[structure]
         D = direct[:, :-1] if structure.feedthrough else np.zeros((self.m, self.r))
-        blank = Realization(A, gain, H, D, gain, Sigma_e, state_cov, np.zeros(0))
+        blank = Realization(A, gain, H, D, gain, Sigma_e, state_cov)
         return as_model(
             *with_linear_part(blank, A, gain, D, direct[:, -1], Sigma_e), self.scaling, self.dt, structure.delay
         )
