@@ -33,12 +33,18 @@ def fit_linear_part(
     if spare < max(samples / 2, 2 * m) or not all(np.isfinite(z).all() for z in pieces):
         return None
     solved = None
-    if len(pieces) == 1 and n <= _LARGEST_ORDER and samples * m * len(theta) ** 2 > _SMALL_WORK:
+    is_quicker = len(pieces) == 1 and n <= _LARGEST_ORDER and samples * m * len(theta) ** 2 > _SMALL_WORK
+    if is_quicker and not is_nearly_exact(Sigma_e):
         with contextlib.suppress(np.linalg.LinAlgError):
             solved = _reweighted(NormalEquations(A, H, pieces[0], feedthrough), theta, Sigma_e, n)
     theta, Sigma_e = solved or _reweighted(_by_table(A, H, pieces, feedthrough), theta, Sigma_e, n * len(pieces))
     direct = theta[gain.size :].reshape(m, -1)
     return theta[: gain.size].reshape(gain.shape), direct[:, :-1] if feedthrough else D, direct[:, -1], Sigma_e
+
+
+def is_nearly_exact(Sigma_e: np.ndarray) -> bool:
+    """Whether errors this small, in standardised data, are blurred by the rounding of its sums of products."""
+    return bool(np.linalg.eigvalsh(Sigma_e)[0] < 1e-10)
 
 
 def _reweighted(solver: Solver, theta: np.ndarray, Sigma_e: np.ndarray, used_up: int) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canonjax.arrays import as_choice, as_count, is_traced
-from canonjax.estimate.predictor import MOST_SAMPLES
+from canonjax.estimate.predictor import MOST_SAMPLES, is_nearly_exact
 from canonjax.estimate.prepare import Scaling, scaled_pieces, scaling_of
 from canonjax.estimate.realization import (
     METHODS,
@@ -84,11 +84,11 @@ def _evidence(
 
 
 def _best(batch: Realization, seen: _Evidence, feedthrough: bool) -> tuple[Realization, np.ndarray]:
-    """The batch's best predictor and its offset, refitted if an ARX model does better and the data is at hand."""
+    """The batch's best predictor and its offset, refitted to the data unless it is seen to match the best ARX model."""
     found, scores = [Realization(*arrays) for arrays in zip(*batch, strict=True)], prediction_score(batch, seen.gram)
     rough = found[scores.argmax()]
     chance = (2 * rough.H.size + rough.B.size + rough.D.size * feedthrough) / (2 * seen.windows)
-    is_wanting = scores.max() - chance < seen.ceiling - _TELLING
+    is_wanting = scores.max() - chance < seen.ceiling - _TELLING or is_nearly_exact(rough.Sigma_e)
     if not is_wanting or (refit := refit_predictor(rough, seen.whole, feedthrough))[0] is rough:
         return rough, output_offset(rough, seen.mean)
     # Another horizon may overtake it, if that trails by less than a refit gains.

@@ -52,6 +52,13 @@ def test_swept_sine(method):
     assert loss(cj.subspace(y, 4, u=u, method=method), truth, y, u) < 0.05
 
 
+@pytest.mark.parametrize("noise", [1e-7, 1e-9])
+def test_noise_below_the_rounding_of_the_lag_sums_is_still_resolved(noise):
+    u, e = np.random.default_rng(0).standard_normal((2, 2000))
+    y = scipy.signal.lfilter([0, 1], [1, -0.5], u + noise * e)
+    assert np.sqrt(cj.subspace(y, 1, u=u).R[0, 0]) == pytest.approx(noise, rel=0.2)
+
+
 def test_a_long_memory_gets_a_long_horizon():
     truth = cj.Model(0.995, 1, 0.003, 1)
     y = draw(truth, 20_000, np.random.default_rng(3))

@@ -156,7 +156,7 @@ class Screen:
         found = list(itertools.islice(self._realizations(structure, pieces), 2))
         scores = [float(prediction_score(one, gram)) for one in found]
         best = found[int(np.argmax(scores))]
-        F, B, H, D, K, Sigma_e, state_cov, _ = best
+        F, B, H, D, K, Sigma_e, state_cov = best
         A, offset = F - K @ H, output_offset(best, mean)
         level = offset - H @ np.linalg.solve(np.eye(len(A)) - A, K @ offset)
         direct = np.c_[D[:, : self.r * structure.feedthrough], level]
