@@ -62,6 +62,30 @@ def study(k, runs):
     return took, f"{result.fits.converged.mean():.1%} converged"
 
 
+def simulated_share(k, steps, runs):
+    """Of a warm study. Without `k`, a plant with 3 states, 2 outputs and 2 inputs."""
+    import canonjax as cj
+    from canonjax.study import plan
+
+    rng, key, spent, simulate = np.random.default_rng(0), jax.random.key(0), [], plan.simulated_outputs
+    if k:
+        model, form, u = cj.thesis.experiment(k).model, cj.thesis.experiment(k).form, None
+    else:
+        model = random_model(3, 2).replace(B=rng.standard_normal((3, 2)))
+        form, u = cj.forms.ljung([2, 3]), rng.standard_normal((steps, 2))
+
+    def timed(*arguments):
+        took, ys = seconds(partial(simulate, *arguments))
+        spent.append(took)
+        return ys
+
+    plan.simulated_outputs = timed
+    for _ in range(2):
+        spent.clear()
+        took = seconds(partial(cj.monte_carlo, model, form, steps, runs=runs, key=key, u=u))[0]
+    return took, f"warm, {sum(spent) / took:.0%} of it simulation"
+
+
 def batch(k, runs):
     """The two settings take turns, so that a slow spell of the machine hits both."""
     import canonjax as cj
@@ -90,6 +114,18 @@ CASES = {
     "trials": ("300 trials of 100 samples and 40 channels", partial(many_outputs, 40, 100, 300)),
     "more-trials": ("3,000 such trials", partial(many_outputs, 40, 100, 3000)),
     "study": ("A study of 100,000 runs of Experiment 1", partial(study, 1, 100_000)),
+    **{
+        f"share{k}-{N}": (
+            f"A study of {runs} runs of {f'Experiment {k}' if k else 'a plant with inputs'}, N = {N:,}",
+            partial(simulated_share, k, N, runs),
+        )
+        for k, N, runs in (
+            (1, 10_000, 1024),
+            (1, 40_000, 416),
+            (1, 160_000, 104),
+            *((k, 640_000, 36) for k in (1, 2, 3, 4, 0)),
+        )
+    },
     **{
         f"cores{k}": (f"{runs} fits of Experiment {k} on two cores", partial(batch, k, runs))
         for k, runs in ((1, 2048), (2, 256), (3, 512), (4, 256))

@@ -1,5 +1,6 @@
 """Random realizations of a model."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 
 from canonjax.arrays import Array, as_count, is_traced
 from canonjax.devices import platform
+from canonjax.kalman.long_runs import draws_shape, fill_runs, suits_pieces
 from canonjax.kalman.observed import given_inputs, parts_of, per_model
 from canonjax.kalman.prior import known_steady_gain, with_prior
 from canonjax.kalman.results import Axes, Simulation
@@ -41,12 +43,47 @@ def simulate_runs(model: Model, steps: int, keys: Any, u: Any = None) -> Simulat
     """One run for each key, as `simulate` draws it: a study can make its runs a chunk at a time with `run_keys`."""
     require_one_model(model)
     steps, keys = as_count("steps", steps), _as_keys("keys", keys, 1)
-    inputs = driving_inputs(given_inputs("u", model, u, steps, len(keys)), model.u_offset, model.delay)
-    y, x, finite = _simulate(_started(model), model.y_offset, keys, inputs)
-    if not is_traced(finite) and not finite:
-        raise ValueError(f"the simulation overflows: F is unstable, and steps = {steps} is too long")
+    system, inputs = _started(model), run_inputs(model, u, steps, len(keys))
+    if _goes_in_pieces(system, model.y_offset, keys, inputs):
+        y, x = (_shareable((len(keys), steps, width)) for width in model.H.shape)
+        fill_runs(system, model.y_offset, keys, inputs, y, x)
+        finite, (y, x) = np.isfinite(y[:, -1]).all(), jax.device_put((y, x), may_alias=True)
+    else:
+        y, x, finite = _simulate(system, model.y_offset, keys, inputs)
+    _refuse_overflow(finite, steps)
     index = (u.index,) * len(keys) if is_frame(u) else None
     return Simulation(y, x, axes=Axes(Labels.numbered(model.n_outputs, 0).outputs, True, index))
+
+
+def run_inputs(model: Model, u: Any, steps: int, count: int) -> Array:
+    """`u` as it reaches the system, shaped (count or 1, steps, r)."""
+    return driving_inputs(given_inputs("u", model, u, steps, count), model.u_offset, model.delay)
+
+
+def fill_outputs(y: np.ndarray, model: Model, keys: Array, inputs: np.ndarray) -> None:
+    """Write into y the outputs that `simulate_runs` gives for the first keys, on these `run_inputs`."""
+    if _goes_in_pieces(_started(model), model.y_offset, keys, inputs):
+        fill_runs(_started(model), model.y_offset, keys, inputs, y)
+    else:
+        y[:] = np.asarray(_simulate(_started(model), model.y_offset, keys, inputs)[0])[: len(y)]
+    _refuse_overflow(np.isfinite(y[:, -1]).all(), y.shape[1])
+
+
+def _goes_in_pieces(system: System, y_offset: Array, keys: Array, inputs: Array) -> bool:
+    is_long = platform() == "cpu" and suits_pieces(keys, len(system.noise), inputs.shape[1])
+    # Under jit a new array is traced, even if all the arguments are known.
+    return is_long and not is_traced(system, y_offset, keys, inputs, jax.device_put(0))
+
+
+def _shareable(shape: tuple[int, ...]) -> np.ndarray:
+    """An empty array that JAX can take without a copy, since it is aligned to 64 bytes."""
+    memory = np.empty(math.prod(shape) + 8)
+    return memory[-memory.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)
+
+
+def _refuse_overflow(finite: Array, steps: int) -> None:
+    if not is_traced(finite) and not finite:
+        raise ValueError(f"the simulation overflows: F is unstable, and steps = {steps} is too long")
 
 
 @per_model
@@ -79,9 +116,8 @@ def _simulate(system: System, y_offset: Array, keys: Array, inputs: Array) -> tu
     start, noise = root(system.P0), root(system.noise)
 
     def one_run(key: Array, run: Array) -> tuple[Array, Array]:
-        # XLA draws fastest in an even number of long rows. Drawing in float64 would double the run's time.
-        shape = len(noise) + len(noise) % 2, 16 * (steps // 16 + 1)
-        draws = jax.random.normal(key, shape, jnp.float32)[: len(noise)]
+        # Drawing in float64 would double the run's time.
+        draws = jax.random.normal(key, draws_shape(len(noise), steps), jnp.float32)[: len(noise)]
         pushes = jnp.einsum("jk,ij->ki", draws[:, :steps].astype(float), noise)
         pushes += mm(inputs[run % len(inputs)], system.theta[:, n:].T)
         x = long_recurrence(system.F, system.x0 + mv(start, draws[:n, -1].astype(float)), pushes)

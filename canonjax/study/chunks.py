@@ -12,7 +12,7 @@ from canonjax.devices import platform
 from canonjax.estimate.collect import lengthened
 from canonjax.estimate.result import Fit, Source, Trace
 from canonjax.estimate.uncertainty import ErrorBars
-from canonjax.kalman.simulate import run_keys, simulate_runs
+from canonjax.kalman.simulate import fill_outputs, run_inputs, run_keys
 from canonjax.model import AXES, Model
 from canonjax.parallel import first_call_alone, parallel_map
 
@@ -44,11 +44,11 @@ def simulated_outputs(model: Model, steps: int, key: Any, runs: range, u: Any) -
     together = _SIMULATED_TOGETHER if steps * model.order < 1 << 19 else 1
     if platform() != "cpu":
         together = int(np.clip(_CHUNK_VALUES // (steps * model.order), 1, _CHUNK_RUNS))
-    ys = np.empty((len(runs), steps, model.n_outputs))
+    ys, inputs = np.empty((len(runs), steps, model.n_outputs)), run_inputs(model, u, steps, 1)
 
     def fill(first: int) -> None:
         keys = run_keys(key, runs.start + first + np.arange(together))
-        ys[first : first + together] = np.asarray(simulate_runs(model, steps, keys, u).y)[: len(runs) - first]
+        fill_outputs(ys[first : first + together], model, keys, inputs)
 
     # An accelerator's random numbers differ from the host's in their last digits.
     list((parallel_map if platform() == "cpu" else map)(first_call_alone(fill), range(0, len(runs), together)))

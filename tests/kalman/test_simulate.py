@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from reference import as_numpy, draw, random_model, riccati
 
 import canonjax as cj
+from canonjax.kalman.long_runs import normals_at
 from canonjax.kalman.roots import root
 from canonjax.kalman.simulate import run_keys, simulate_runs
+from canonjax.study.chunks import simulated_outputs
 
 RNG = np.random.default_rng(0)
 MODEL = random_model(RNG, r=2, correlated=True, x0=[1, 2, 3], y_offset=[5, -5], u_offset=[1, 0], delay=[0, 2])
@@ -48,6 +50,40 @@ def test_jit_vmap_and_grad():
     keys = jax.random.split(KEY, 2)
     slopes = jax.jit(jax.vmap(jax.grad(total), (None, 0)))(2.0, keys)
     np.testing.assert_allclose(slopes, [(total(2 + 1e-5, k) - total(2 - 1e-5, k)) / 2e-5 for k in keys], rtol=1e-6)
+
+
+def test_draws_by_position_are_jaxs_own():
+    whole = jax.random.normal(KEY, (4, 50_000), np.float32).ravel()
+    positions = np.arange(7, 200_000, 3, dtype=np.uint32)
+    np.testing.assert_allclose(jax.jit(normals_at)(jax.random.key_data(KEY), positions), whole[positions], rtol=1e-12)
+
+
+LONG = np.random.default_rng(1).standard_normal((2, 120_001, 2))
+
+
+@pytest.mark.parametrize(
+    ("generator", "partitionable"), [("threefry2x32", True), ("threefry2x32", False), ("rbg", True)]
+)
+def test_a_long_run_is_the_same_in_pieces_and_under_jit(generator, partitionable):
+    with jax.threefry_partitionable(partitionable):
+        keys = run_keys(jax.random.key(0, impl=generator), [0, 1])
+        plain, traced = (
+            simulate_runs(MODEL, 120_001, keys, LONG),
+            jax.jit(lambda: simulate_runs(MODEL, 120_001, keys, LONG))(),
+        )
+    assert isinstance(plain.y, jax.Array)
+    np.testing.assert_allclose(plain.y, traced.y, atol=1e-11, rtol=0)
+    np.testing.assert_allclose(plain.x, traced.x, atol=1e-11, rtol=0)
+
+
+def test_a_study_gets_the_same_long_runs():
+    three = cj.simulate(MODEL, 120_001, key=KEY, u=LONG[0], runs=3)
+    np.testing.assert_array_equal(simulated_outputs(MODEL, 120_001, KEY, range(1, 3), LONG[0]), three.y[1:])
+    unstable = MODEL.replace(F=1.1 * np.eye(3), P0=np.eye(3))
+    with pytest.raises(ValueError, match="overflows"):
+        cj.simulate(unstable, 120_001, key=KEY, u=LONG[0])
+    with pytest.raises(ValueError, match="overflows"):
+        simulated_outputs(unstable, 120_001, KEY, range(2), LONG[0])
 
 
 def test_frame_has_the_inputs_index():
