@@ -87,6 +87,24 @@ def check_growth(rows: float, samples: int, advice: str) -> None:
         )
 
 
+def check_step(name: str, step: float | None, samples: int, dt: float) -> None:
+    """Refuse a record whose step is not the model's `dt`. Jitter leaves a short record's step in more doubt."""
+    if step and samples > 1 and abs(step / dt - 1) > np.clip(2 * JITTER / (samples - 1), SAME_RATE, JITTER):
+        raise ValueError(
+            f"{name} is sampled every {step:g}, but the model every {dt:g} (dates count in seconds): resample it with "
+            f"canonjax.frames.resample(frame, {dt:g}) or --resample {dt:g}. If only the unit differs, use "
+            f"model.replace(dt={step:g}) or --time none"
+        )
+
+
+def step_of(index: pd.Index) -> float | None:
+    """None where the index shows no regular step."""
+    try:
+        return regular_grid(index).dt
+    except ValueError:
+        return None
+
+
 def check_stamped(times: pd.Index, locate: Locate) -> None:
     unknown = ~np.isfinite(times) if times.dtype.kind == "f" else times.isna()
     if unknown.any():

@@ -18,7 +18,7 @@ from canonjax.kalman.forecast import forecast
 from canonjax.kalman.inference import rts_smoother
 from canonjax.model import Model
 from canonjax.records import Labels
-from canonjax.sampling import JITTER, SAME_RATE, regular_grid
+from canonjax.sampling import JITTER
 from canonjax.tabulate import printable
 
 _MOST_VALUES = 200_000_000
@@ -90,12 +90,6 @@ def _check_match(model: Model, y: pd.DataFrame, u: pd.DataFrame | None) -> None:
         found = [] if frame is None else list(frame.columns)
         if len(found) != count:
             raise ValueError(f"the {role} are {found[:30]}, but the model has {count}: name them with --{role}")
-    step = regular_grid(y.index).dt
-    if step and model.dt and abs(step / model.dt - 1) > SAME_RATE:
-        raise ValueError(
-            f"it is sampled every {step:g}, but the model every {model.dt:g}: use --resample {model.dt:g}, "
-            "or --time none if only the unit differs"
-        )
 
 
 def _split_future(

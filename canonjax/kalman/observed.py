@@ -11,7 +11,7 @@ import numpy as np
 from canonjax.arrays import Array, is_traced, namespace
 from canonjax.kalman.system import System
 from canonjax.model import Model, require_one_model
-from canonjax.records import Records, as_records, driving_inputs, split_records
+from canonjax.records import Records, as_records, driving_inputs, is_frame, is_list_of_records, split_records
 
 Result = TypeVar("Result")
 
@@ -63,7 +63,8 @@ def _unless_zero(array: Array) -> Array | None:
     return known if (known := np.asarray(array)).any() else None
 
 
-def checked_records(model: Model, y: Any, u: Any) -> Records:
+def checked_records(model: Model, y: Any, u: Any, fitted_step: float | None = None) -> Records:
+    """`fitted_step` is that of the model's own data, which may be in another unit than its `dt`."""
     require_one_model(model)
     records, (m, r) = as_records(y, u), model.D.shape
     length, outputs = records.y[0].shape
@@ -72,6 +73,11 @@ def checked_records(model: Model, y: Any, u: Any) -> Records:
         raise ValueError(f"y has {outputs} channels, expected the model's {m} outputs{hint}")
     if r or u is not None:
         _check_inputs("u", model, None if u is None else records.u[0].shape[1])
+    if (step := records.labels.dt) and model.dt:
+        from canonjax.sampling import check_step
+
+        nearest = min(model.dt, fitted_step or model.dt, key=lambda dt: abs(np.log(dt / step)))
+        check_step("the record", step, max(records.lengths), nearest)
     return records
 
 
@@ -96,6 +102,11 @@ def given_inputs(name: str, model: Model, u: Any, steps: int, count: int) -> Arr
         if len(record) != steps:
             raise ValueError(f"{name} has {len(record)} rows, expected steps = {steps}")
     _check_inputs(name, model, inputs[0].shape[1])
+    if model.dt:
+        for frame in filter(is_frame, u if is_list_of_records(u) else [u]):
+            from canonjax.sampling import check_step, step_of
+
+            check_step(name, step_of(frame.index), steps, model.dt)
     if several and len(inputs) != count:
         raise ValueError(f"{name} holds {len(inputs)} records, expected {count}, or one 2-D array for all")
     inputs = namespace(inputs).asarray(inputs)
