@@ -14,9 +14,10 @@ from canonjax.forms.layout import Layout, layout_of
 from canonjax.kalman.estep.by_filter import expect_from_filter
 from canonjax.kalman.estep.by_scan import expect_from_scan
 from canonjax.kalman.lags import Padded
+from canonjax.kalman.observed import checked_records
 from canonjax.kalman.system import System
-from canonjax.model import Model, require_one_model
-from canonjax.records import as_records, driving_inputs
+from canonjax.model import Model
+from canonjax.records import driving_inputs
 
 
 def em_step(model: Model, form: Form, y: Any, u: Any = None) -> Model:
@@ -24,15 +25,8 @@ def em_step(model: Model, form: Form, y: Any, u: Any = None) -> Model:
 
     It keeps the model's offsets and first state.
     """
-    require_one_model(model)
-    records = as_records(y, u)
-    sizes = len(records.labels.outputs), len(records.labels.inputs)
-    if sizes != (model.n_outputs, model.n_inputs):
-        raise ValueError(
-            f"y and u have {sizes[0]} and {sizes[1]} channels, expected the model's {model.n_outputs} outputs and "
-            f"{model.n_inputs} inputs. Is one of them transposed?"
-        )
-    layout = layout_of(form, *sizes, False, "steady")
+    records = checked_records(model, y, u)
+    layout = layout_of(form, model.n_outputs, model.n_inputs, False, "steady")
     require_m_step(layout)
     _require_in_form(model, layout)
     xp, longest = namespace(records.y, records.u), max(records.lengths)
