@@ -198,15 +198,20 @@ def prediction_score(realization: Realization, gram: np.ndarray) -> np.ndarray:
 
 def output_offset(realization: Realization, window_mean: np.ndarray) -> np.ndarray:
     """The outputs' offset that centres the prediction errors. On clean data the outputs' mean is too rough for that."""
+    return offsets(realization, window_mean, realization.D.shape[-2])
+
+
+def offsets(realization: Realization, window_mean: np.ndarray, channels: int) -> np.ndarray:
+    """The least offsets of the first `channels` of [y, u] that centre the prediction errors."""
     m, r = realization.D.shape[-2:]
     errors = error_map(realization, window_mean.shape[-1] // (m + r))
-    passed = errors.reshape(*errors.shape[:-1], -1, m + r)[..., :m].sum(-2)
+    passed = errors.reshape(*errors.shape[:-1], -1, m + r)[..., :channels].sum(-2)
     return _offset_behind(errors @ window_mean[..., None], passed)
 
 
 def _offset_behind(level: np.ndarray, passed: np.ndarray) -> np.ndarray:
     """Solve passed offset = level. A unit root hides a direction of the offset, which then stays at zero."""
-    left, values, right = np.linalg.svd(finite_or_identity(passed))
+    left, values, right = np.linalg.svd(np.where(np.isfinite(passed), passed, 0.0), full_matrices=False)
     return (right.mT @ ((values / (values**2 + 1e-22))[..., None] * (left.mT @ level)))[..., 0]
 
 

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canonjax.arrays import as_choice, as_count, is_traced
+from canonjax.estimate.normal_equations import free_responses
 from canonjax.estimate.predictor import MOST_SAMPLES, is_nearly_exact
 from canonjax.estimate.prepare import Scaling, scaled_pieces, scaling_of
 from canonjax.estimate.realization import (
     METHODS,
     Realization,
+    offsets,
     output_offset,
     prediction_score,
     realize_horizons,
@@ -28,6 +30,7 @@ _ENOUGH_WINDOWS = 10
 _TELLING = 0.01  # nats a sample that are worth a refit
 _LEAST_REACH = 10  # the data's memory is first judged at this horizon, or at the usual one if that is shorter
 _MARGIN = 10  # a horizon is long enough at twice that memory, or at this many samples more
+_FAR = 100  # deviations from the outputs' mean, past which their offset gives way to one of the inputs
 
 
 class _Evidence(NamedTuple):
@@ -62,7 +65,10 @@ def subspace(
     scaling = scaling_of(records.y, records.u, offset)
     seen, pairs = _evidence(records, scaling, delay, pairs, feedthrough)
     found = realize_horizons(seen.gram, m, r, order, pairs, method, feedthrough)
-    return as_model(*_best(found, seen, feedthrough), scaling, records.labels.dt, delay)
+    best, level = _best(found, seen, feedthrough)
+    if offset and r and np.abs(level).max() > _FAR:  # it carries an integrator's drift, which costs digits
+        level = offsets(best, seen.mean, m + r)
+    return as_model(best, level, scaling, records.labels.dt, delay)
 
 
 def _evidence(
@@ -89,14 +95,25 @@ def _best(batch: Realization, seen: _Evidence, feedthrough: bool) -> tuple[Reali
     rough = found[scores.argmax()]
     chance = (2 * rough.H.size + rough.B.size + rough.D.size * feedthrough) / (2 * seen.windows)
     is_wanting = scores.max() - chance < seen.ceiling - _TELLING or is_nearly_exact(rough.Sigma_e)
-    if not is_wanting or (refit := refit_predictor(rough, seen.whole, feedthrough))[0] is rough:
+    if not is_wanting or (refit := _refitted(rough, seen, feedthrough))[0] is rough:
         return rough, output_offset(rough, seen.mean)
     # Another horizon may overtake it, if that trails by less than a refit gains.
     refits, best = [refit], prediction_score(refit[0], seen.gram)
     least = scores.max() - (best - scores.max()) + _TELLING
     rivals = [one for one, score in zip(found, scores, strict=True) if score > least and one is not rough]
-    refits += [refit_predictor(one, seen.whole, feedthrough) for one in rivals]
+    refits += [_refitted(one, seen, feedthrough) for one in rivals]
     return refits[np.argmax([best, *(prediction_score(one, seen.gram) for one, _ in refits[1:])])]
+
+
+def _refitted(rough: Realization, seen: _Evidence, feedthrough: bool) -> tuple[Realization, np.ndarray]:
+    """A refit may greatly enlarge a state that hardly shows in the outputs. Its covariance must then follow."""
+    refit, level = refit_predictor(rough, seen.whole, feedthrough)
+    n, width = len(rough.F), len(seen.gram) // sum(rough.D.shape)
+    before, after = (np.hstack([one.K, one.B - one.K @ one.D]) for one in (rough, refit))
+    moved = np.hstack(list(free_responses(rough.F - rough.K @ rough.H, np.eye(n), width)[::-1] @ (after - before)))
+    if np.trace(growth := moved @ seen.gram @ moved.T) > n:
+        refit = refit._replace(state_cov=refit.state_cov + np.diag(growth.diagonal().clip(0)))
+    return refit, level
 
 
 def _horizons(horizon: Any, order: int, m: int, r: int, lengths: list[int]) -> list[tuple[int, int]]:
@@ -163,14 +180,20 @@ def _summed(pieces: Iterable[np.ndarray], width: int, channels: int) -> WindowSu
 
 
 def as_model(found: Realization, level: np.ndarray, scaling: Scaling, dt: float | None, delay: Sequence[int]) -> Model:
-    """The realization in the user's units. Its first state has the mean and covariance of the states in the data."""
+    """The realization in the user's units. Its first state has the mean and covariance of the states in the data.
+
+    `level` is the offset of the standardised outputs, or of the outputs and inputs.
+    """
     F, B, H, D, K, Sigma_e, state_cov = found
+    level, rest = np.split(np.pad(level, (0, sum(D.shape) - len(level))), [len(D)])
     y_scale, u_scale = scaling.y_scale[:, None], scaling.u_scale
+    # The predictor's own equilibrium would magnify the record's drift by K, which is huge on clean data.
+    mean = np.linalg.lstsq(np.vstack([np.eye(len(F)) - F, H]), np.r_[-B @ rest, D @ rest - level])[0]
     root = np.linalg.cholesky(Sigma_e)
     state_noise, output_noise = K @ root, y_scale * root
-    inputs = {"B": B / u_scale, "D": y_scale * D / u_scale, "u_offset": scaling.u_mean} if len(u_scale) else {}
+    inputs = {"B": B / u_scale, "D": y_scale * D / u_scale, "u_offset": scaling.u_mean + u_scale * rest}
     return Model(
         F, y_scale * H, state_noise @ state_noise.T, output_noise @ output_noise.T, S=state_noise @ output_noise.T,
-        x0=-np.linalg.solve(np.eye(len(F)) - F + K @ H, K @ level), P0=state_cov,
-        y_offset=scaling.y_mean + scaling.y_scale * level, dt=dt, delay=delay, **inputs,
+        x0=mean, P0=state_cov,
+        y_offset=scaling.y_mean + scaling.y_scale * level, dt=dt, delay=delay, **(inputs if len(rest) else {}),
     )  # fmt: skip

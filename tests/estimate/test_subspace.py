@@ -66,6 +66,17 @@ def test_a_long_memory_gets_a_long_horizon():
     assert found < short / 2
 
 
+@given(st.integers(0, 10**6), st.integers(1, 6), st.sampled_from([0.95, 1.0]), st.sampled_from([300, 5000]))
+@settings(max_examples=100)
+def test_on_clean_data_the_offsets_and_first_state_cost_no_likelihood(seed, n, pole, N):
+    rng = np.random.default_rng(seed)
+    F = np.diag([pole, *rng.uniform(-0.9, 0.9, n - 1)])
+    _, y, u = experiment(seed, N, n, 2, 2, noise=10 ** rng.uniform(-15, -5), F=F)
+    found = cj.subspace(y, n, u=u)
+    promised = -np.linalg.slogdet(2 * np.pi * np.e * found.R)[1] / 2
+    assert cj.loglik(found, y, u) / N > promised - 1
+
+
 def test_double_integrator():
     truth = cj.Model([[1, 1], [0, 1]], [[1, 0]], np.eye(2), 1)
     y = draw(truth, 10_000, np.random.default_rng(3))
