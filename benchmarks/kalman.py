@@ -61,15 +61,18 @@ def statsmodels_calls(model, y):
     return {"loglik": peer.loglike, "filter": peer.filter, "smoother": peer.smooth}
 
 
-def dynamax_calls(model, y):
+def dynamax_params(model):
     P0 = jax.device_put(whole_prior(model))
-    params = inference.make_lgssm_params(model.x0, P0, model.F, model.Q, model.H, model.R)
-    calls = {
-        "loglik": lambda params, y: inference.lgssm_filter(params, y).marginal_loglik,
-        "filter": inference.lgssm_filter,
-        "smoother": inference.lgssm_smoother,
-    }
-    y = y - model.y_offset
+    return inference.make_lgssm_params(model.x0, P0, model.F, model.Q, model.H, model.R)
+
+
+def dynamax_loglik(params, y):
+    return inference.lgssm_filter(params, y).marginal_loglik
+
+
+def dynamax_calls(model, y):
+    calls = {"loglik": dynamax_loglik, "filter": inference.lgssm_filter, "smoother": inference.lgssm_smoother}
+    params, y = dynamax_params(model), y - model.y_offset
     return {name: partial(finished, jax.jit(call), params, y) for name, call in calls.items()}
 
 

@@ -40,12 +40,12 @@ def thesis(k, steps=10_000):
     return timed_fit(cj.thesis.experiment(k).model, cj.thesis.experiment(k).form, steps)
 
 
-def many_states(n, m, noise):
+def many_states(n, m, noise, steps=20_000):
     import canonjax as cj
 
     rows = np.cumsum([len(part) for part in np.array_split(range(n), m)])
     form = cj.forms.ljung(rows, noise=noise) if noise == "innovations" else cj.forms.free(n, noise=noise)
-    return timed_fit(random_model(n, m), form, 20_000)
+    return timed_fit(random_model(n, m), form, steps)
 
 
 def many_outputs(m, steps, runs=None):
@@ -109,7 +109,8 @@ CASES = {
     **{f"first{k}": (f"First fit, Experiment {k}", partial(thesis, k)) for k in (1, 2, 3, 4)},
     "long": ("Experiment 1, N = 10,000,000", partial(thesis, 1, 10_000_000)),
     "states": ("50 states, 20 outputs, N = 20,000: Ljung, innovations", partial(many_states, 50, 20, "innovations")),
-    "free": ("The same, free, with full Q and R", partial(many_states, 50, 20, "full")),
+    "short": ("The same, N = 3,000", partial(many_states, 50, 20, "innovations", 3000)),
+    "free": ("N = 20,000, free, with full Q and R", partial(many_states, 50, 20, "full")),
     "outputs": ("5 states, 200 outputs, diagonal R, N = 10,000", partial(many_outputs, 200, 10_000)),
     "trials": ("300 trials of 100 samples and 40 channels", partial(many_outputs, 40, 100, 300)),
     "more-trials": ("3,000 such trials", partial(many_outputs, 40, 100, 3000)),

@@ -37,7 +37,7 @@ class Runs:
         self._routes: dict[Route, int] = {}
         self._route, self._returns, self._reflections = np.zeros((3, count), int)
         self.lags = np.zeros(count)  # the rung, or on an exact route what the predictor needs
-        self._cancels = np.zeros(count, bool)
+        self._cancels, self._has_stalled = np.zeros((2, count), bool)
 
     def route(self, run: int) -> Route:
         return list(self._routes)[self._route[run]]
@@ -70,9 +70,12 @@ class Runs:
         if reflected.any():
             self._reflections[runs[reflected]] += 1
             self._restart(runs[reflected], twins)
+        # What a stalled run has learnt of the curvature may be what holds it, so it gets one fresh start.
+        stalled = runs[(state.status == Status.STALLED) & ~reflected & ~self._has_stalled[runs]]
+        self._has_stalled[stalled] = True
         exact = np.array([route.is_exact for route in self._routes])[self._route[runs]]
         restless = (state.status > Status.TO_ASSESS) | (exact & (state.status == Status.RUNNING))
-        if moved := [run for run in runs[restless & ~reflected].tolist() if self._reroute(run)]:
+        if moved := [*stalled, *filter(self._reroute, runs[restless & ~reflected].tolist())]:
             self._restart(np.array(moved), self.state.point.x[moved])
 
     def _reroute(self, run: int) -> bool:
