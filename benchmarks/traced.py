@@ -3,7 +3,7 @@
     python benchmarks/traced.py
 
 The model and the record are both arguments, and the gradient is in every array of the model. Each cell has dynamax's
-time over canonjax's, as the range over a given P0 and a diffuse start. Compilation is canonjax's longest, and dynamax's.
+time over canonjax's, as the range over a given P0 and a diffuse start. Compilation is the longest of each.
 """
 
 import itertools

@@ -1,5 +1,6 @@
 """Conversion of the user's numbers to float64 arrays."""
 
+import math
 from typing import Any
 
 import jax
@@ -60,3 +61,9 @@ def as_choice(name: str, value: Any, choices: Any) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; found {value!r}")
     return value
+
+
+def shareable(*shape: int) -> np.ndarray:
+    """An empty array that JAX can take without a copy, since it is aligned to 64 bytes."""
+    memory = np.empty(math.prod(shape) + 8)
+    return memory[-memory.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)

@@ -84,6 +84,12 @@ def invert_positive(matrix: Array) -> tuple[Array, Array]:
     return -state[0], state[1]
 
 
+def refined(inverse: Array, matrix: Array, right: Array, multiply: Callable = mm) -> Array:
+    """inverse @ right, corrected once: alone it errs by the matrix's condition number, in every direction."""
+    rough = multiply(inverse, right)
+    return rough if len(matrix) == 1 else rough + multiply(inverse, right - multiply(matrix, rough))
+
+
 @jax.jit
 def solve(matrix: Array, right: Array) -> tuple[Array, Array]:
     """The solution and log |det| of one small system, by Gauss-Jordan elimination with partial pivoting."""

@@ -36,7 +36,7 @@ def cores() -> int:
 
 def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """The results in order, from the host's cores. Inside another parallel_map it takes only those left idle."""
-    _stop_if_cancelled()
+    stop_if_cancelled()
     if len(items) < 2 or free_threads() == 1:
         with devices.on_host():
             return [_unless_cancelled(function, item) for item in items]
@@ -54,7 +54,7 @@ def overlapped(launches: Sequence[Callable[[], Callable[[], Result]]]) -> list[R
     wait = None
     with devices.on_host():
         for launch in launches:
-            _stop_if_cancelled()
+            stop_if_cancelled()
             earlier, wait = wait, launch()
             if earlier:
                 results.append(earlier())
@@ -138,10 +138,11 @@ def _thread_pools() -> Any:
 
 
 def _unless_cancelled(function: Callable[[Item], Result], item: Item) -> Result:
-    _stop_if_cancelled()
+    stop_if_cancelled()
     return function(item)
 
 
-def _stop_if_cancelled() -> None:
+def stop_if_cancelled() -> None:
+    """For a long job to call now and then, so that it ends soon after its caller is interrupted."""
     if _worker.cancelled and _worker.cancelled.is_set():
         raise Cancelled

@@ -88,8 +88,12 @@ def check_growth(rows: float, samples: int, advice: str) -> None:
 
 
 def check_step(name: str, step: float | None, samples: int, dt: float) -> None:
-    """Refuse a record whose step is not the model's `dt`. Jitter leaves a short record's step in more doubt."""
-    if step and samples > 1 and abs(step / dt - 1) > np.clip(2 * JITTER / (samples - 1), SAME_RATE, JITTER):
+    """Refuse a record whose step is not the model's `dt`. Jitter leaves a short record's step in more doubt.
+
+    A `dt` that is the step in hours or days is taken as such. One in minutes cannot be told from another rate.
+    """
+    allowed = np.clip(2 * JITTER / max(samples - 1, 1), SAME_RATE, JITTER)
+    if step and samples > 1 and all(abs(step / (dt * unit) - 1) > allowed for unit in (1, 3600, 86_400)):
         raise ValueError(
             f"{name} is sampled every {step:g}, but the model every {dt:g} (dates count in seconds): resample it with "
             f"canonjax.frames.resample(frame, {dt:g}) or --resample {dt:g}. If only the unit differs, use "

@@ -12,7 +12,7 @@ from canonjax.estimate.em import m_step, require_m_step
 from canonjax.forms.form import Form
 from canonjax.forms.layout import Layout, layout_of
 from canonjax.kalman.estep.by_filter import expect_from_filter
-from canonjax.kalman.estep.by_scan import expect_from_scan
+from canonjax.kalman.estep.by_varying import expect_from_scan
 from canonjax.kalman.lags import Padded
 from canonjax.kalman.observed import checked_records
 from canonjax.kalman.system import System

@@ -9,7 +9,7 @@ from canonjax.arrays import Array
 from canonjax.estimate.prepare import Scaling, scaled, scaling_of
 from canonjax.kalman.estep.by_filter import expect_from_filter
 from canonjax.kalman.estep.by_lags import expect_from_lags
-from canonjax.kalman.estep.by_scan import expect_from_passes
+from canonjax.kalman.estep.by_varying import expect_from_passes
 from canonjax.kalman.estep.expectation import Expectation
 from canonjax.kalman.lags import LagSums, Padded, compress
 from canonjax.kalman.system import System
@@ -22,12 +22,12 @@ _LONG = 4096  # samples
 
 
 class Route(NamedTuple):
-    kind: str  # "lags", "filter" or "scan": see canonjax.kalman.estep
+    kind: str  # "lags", "filter" or "varying": see canonjax.kalman.estep
     lags: int = 0
 
     @property
     def is_exact(self) -> bool:
-        """Whatever the system, so that no other route would do better."""
+        """Whether it takes no shortcut, so that a point it cannot evaluate is itself at fault."""
         return self.kind != "lags"
 
     def expect(self, system: System, records: Any, guess: Array) -> Expectation:
@@ -106,7 +106,7 @@ class Problem:
     def route(self, lags: float) -> Route:
         """The cheapest route for a filter that forgets within `lags`."""
         if self.has_gaps:
-            return Route("scan")
+            return Route("varying")
         most = min(max(sum(self.lengths) / len(self.lengths) / _SAMPLES_A_LAG, LADDER[0]), *self.lengths)
         return next((Route("lags", rung) for rung in LADDER if lags <= rung <= most), Route("filter"))
 

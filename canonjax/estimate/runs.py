@@ -36,7 +36,7 @@ class Runs:
         self._rounds = Rounds(method, problems, limits, len(problems) * at_once, batched, accelerator)
         self._routes: dict[Route, int] = {}
         self._route, self._returns, self._reflections = np.zeros((3, count), int)
-        self.lags = np.zeros(count)  # the rung, or on an exact route what the predictor needs
+        self.lags = np.zeros(count)  # the memory that a run is known to need
         self._cancels, self._has_stalled = np.zeros((2, count), bool)
 
     def route(self, run: int) -> Route:
@@ -44,7 +44,7 @@ class Runs:
 
     def begin(self, runs: np.ndarray, x: np.ndarray) -> None:
         for run, i in zip(runs.tolist(), self.owners[runs].tolist(), strict=True):
-            self._set_route(run, self.problems[i].first_route)
+            self._set_route(run, self._suited(self.problems[i].first_route))
             self._cancels[run] = self.problems[i].cancels
         self.history.begin(runs)
         self._restart(runs, x)
@@ -84,10 +84,14 @@ class Runs:
         self._cancels[run] |= self.state.status[run] == Status.CANCELS
         lags = 1.5 * needed if old.is_exact else max(old.lags + 1, needed)
         unfit = self._cancels[run] or (old.is_exact and self._returns[run] >= _MOST_RETURNS)
-        new = self.problems[self.owners[run]].route(np.inf if unfit else lags)
+        new = self._suited(self.problems[self.owners[run]].route(np.inf if unfit else lags))
         self._returns[run] += old.is_exact and new != old
         self._set_route(run, new, needed)
         return new != old
+
+    def _suited(self, route: Route) -> Route:
+        """An estimated P0 may fall below the steady P, which the steady filter cannot follow."""
+        return Route("varying") if route.is_exact and self.method.layout.start == "estimated" else route
 
     def _set_route(self, run: int, route: Route, needed: float = 0) -> None:
         self._route[run], self.lags[run] = self._routes.setdefault(route, len(self._routes)), route.lags or needed

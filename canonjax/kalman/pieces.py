@@ -29,6 +29,7 @@ class Scored(NamedTuple):
     s: Array  # rows of the slopes in the noises, and of the predicted states: zero past the record's end
     x: Array
     first: FirstState
+    doubt: Array  # the factor by which a first state that the record leaves undetermined magnifies the rounding
 
 
 def solution_by_pieces(system: System, data: Segment, wanted: Callable | None, length: int) -> Solution:
@@ -50,7 +51,7 @@ def solution_by_pieces(system: System, data: Segment, wanted: Callable | None, l
 
 def scored_by_pieces(system: System, data: Segment, as_kernels: bool = False) -> Scored:
     """With P0 filled in. See `kernel` for where the passes may run `as_kernels`."""
-    (m, n), pieces = system.H.shape, _Pieces(system, data, filled, as_kernels)
+    (m, n), pieces = system.H.shape, _Pieces(system, data, filled, as_kernels)  # which keeps the weights
     width, (_, *shape) = Slopes.shapes(n, m)
 
     def add(kept: tuple[Array, Array], first: Array, count: Array, rows: Array, slots: Array) -> tuple[Array, Array]:
@@ -63,9 +64,8 @@ def scored_by_pieces(system: System, data: Segment, as_kernels: bool = False) ->
     rows = rows[: len(data.y), :-1]
     g = jnp.hstack([rows[:, :-n], data.u * data.inside[:, None]])
     moments = g.T @ g + jnp.pad(total.reshape(shape), (0, data.u.shape[1]))
-    return Scored(
-        ending.loglik, moments, rows[:, : n + m], rows[:, -n:], after_shift(adjoint.r, adjoint.W, system.widening)
-    )
+    first = after_shift(adjoint.r, adjoint.W, system.widening)
+    return Scored(ending.loglik, moments, rows[:, : n + m], rows[:, -n:], first, jnp.abs(first.cov * adjoint.W).sum())
 
 
 def _keep(kept: tuple[Array, list[Array]], first: Array, count: Array, rows: Array, slots: Array) -> tuple:
@@ -76,9 +76,8 @@ def _keep(kept: tuple[Array, list[Array]], first: Array, count: Array, rows: Arr
             slot = row(slots, row(rows, k)[-1].astype(int)).reshape(-1, *matrices.shape[1:])
             return lax.dynamic_update_slice(matrices, slot[i, None], (first + k, 0, 0), allow_negative_indices=False)
 
-        return (
-            lax.fori_loop(0, jnp.minimum(count, len(matrices) - first), write, matrices) if len(matrices) else matrices
-        )
+        fitting = jnp.minimum(count, len(matrices) - first)
+        return lax.fori_loop(0, fitting, write, matrices) if len(matrices) else matrices
 
     return lax.dynamic_update_slice(kept[0], rows, (first, 0)), [written(*pair) for pair in enumerate(kept[1])]
 
@@ -88,11 +87,8 @@ class _Pieces:
 
     def __init__(self, system: System, data: Segment, wanted: Callable | None, as_kernels: bool = False) -> None:
         N, (m, r) = len(data.y), system.D.shape
-        self.kind, self.wanted, self.length = (
-            Kind(system.order, m, r, False, system.widening is not None),
-            wanted,
-            data.length,
-        )
+        self.kind = Kind(system.order, m, r, False, system.widening is not None)
+        self.wanted, self.length = wanted, data.length
         self.marked = (lambda run: as_kernel(run, self.kind, True)) if as_kernels else lambda run: run
         # A piece has a slot for each sample, so it never stops early.
         self.count = -(-N // room_for(LONGEST_PIECE, self.kind, wanted)) if wanted else 1

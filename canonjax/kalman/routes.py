@@ -38,13 +38,9 @@ _start_of = per_model(lambda model: known_start(parts_of(model).system))
 
 
 def solve(
-    observed: Observed,
-    wanted: Callable | None = None,
-    parallel: bool | None = None,
-    *,
-    several: bool,
+    observed: Observed, wanted: Callable | None = None, parallel: bool | None = None, *, several: bool,
     predicts: bool = False,
-) -> Solution:
+) -> Solution:  # fmt: skip
     """`wanted` is `filtered`, `smoothed` or `filled`, or None for no moments.
 
     The log-likelihood is summed over the records. For `several`, all else is a stack or a list of them, as y was.
@@ -54,9 +50,8 @@ def solve(
         raise ValueError(f"parallel must be True, False or None, found {parallel!r}")
     if parts_of(observed.model).traced or is_traced(observed.y, observed.u):
         parallel = len(observed.y) < _MANY and platform() != "cpu" if parallel is None else parallel
-        loglik, x, P, moments = solution = _joined(
-            observed.y, list(_traced_parts(observed, wanted, parallel, predicts))
-        )
+        parts = list(_traced_parts(observed, wanted, parallel, predicts))
+        loglik, x, P, moments = solution = _joined(observed.y, parts)
         return solution if several else Solution(loglik, x[0], P[0], [part[0] for part in moments])
     # Known numbers stay known inside the user's jit.
     with jax.core.eval_context(), contextlib.nullcontext() if parallel else on_host():
@@ -124,7 +119,8 @@ def _traced_parts(
         elif wanted or predicts:
             solution = by_passes(system, data, wanted)
         else:
-            solution = Solution(loglik_by_passes(system, data), rows, rows, [])
+            nothing = np.empty((len(rows), 0))
+            solution = Solution(loglik_by_passes(system, data), nothing, nothing, [])
         yield rows, solution._replace(loglik=solution.loglik.sum())
 
 

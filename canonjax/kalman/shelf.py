@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from canonjax.arrays import Array
+from canonjax.arrays import Array, shareable
 
 # Tuning: the most numbers in one block of memory.
 _BLOCK_NUMBERS = 1 << 23
@@ -33,8 +33,7 @@ class Shelf:
     def _copy(self, table: np.ndarray, used: int, copies: int) -> np.ndarray:
         """Its unused end overlaps the next copy. JAX reads it in place, as it begins at a multiple of 64 bytes."""
         if len(self.free) < table.size:
-            block = np.empty(max(min(copies * table.size, _BLOCK_NUMBERS), table.size) + 8)
-            self.free = block[-block.ctypes.data % 64 // 8 :]
+            self.free = shareable(max(min(copies * table.size, _BLOCK_NUMBERS), table.size))
         copy = self.free[: table.size].reshape(table.shape)
         copy[:used] = table[:used]
         self.free = self.free[(copy[:used].size + 7) // 8 * 8 :]

@@ -1,13 +1,12 @@
 """Random realizations of a model."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canonjax.arrays import Array, as_count, is_traced
+from canonjax.arrays import Array, as_count, is_traced, shareable
 from canonjax.devices import platform
 from canonjax.kalman.long_runs import draws_shape, fill_runs, suits_pieces
 from canonjax.kalman.observed import given_inputs, parts_of, per_model
@@ -45,7 +44,7 @@ def simulate_runs(model: Model, steps: int, keys: Any, u: Any = None) -> Simulat
     steps, keys = as_count("steps", steps), _as_keys("keys", keys, 1)
     system, inputs = _started(model), run_inputs(model, u, steps, len(keys))
     if _goes_in_pieces(system, model.y_offset, keys, inputs):
-        y, x = (_shareable((len(keys), steps, width)) for width in model.H.shape)
+        y, x = (shareable(len(keys), steps, width) for width in model.H.shape)
         fill_runs(system, model.y_offset, keys, inputs, y, x)
         finite, (y, x) = np.isfinite(y[:, -1]).all(), jax.device_put((y, x), may_alias=True)
     else:
@@ -73,12 +72,6 @@ def _goes_in_pieces(system: System, y_offset: Array, keys: Array, inputs: Array)
     is_long = platform() == "cpu" and suits_pieces(keys, len(system.noise), inputs.shape[1])
     # Under jit a new array is traced, even if all the arguments are known.
     return is_long and not is_traced(system, y_offset, keys, inputs, jax.device_put(0))
-
-
-def _shareable(shape: tuple[int, ...]) -> np.ndarray:
-    """An empty array that JAX can take without a copy, since it is aligned to 64 bytes."""
-    memory = np.empty(math.prod(shape) + 8)
-    return memory[-memory.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)
 
 
 def _refuse_overflow(finite: Array, steps: int) -> None:

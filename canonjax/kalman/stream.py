@@ -19,7 +19,7 @@ from canonjax.kalman.relay import agree, legs_of, relay, run_up
 from canonjax.kalman.segment import Solution, filtered
 from canonjax.kalman.shelf import Shelf
 from canonjax.kalman.smoothers import SMOOTHERS, backward_pass
-from canonjax.parallel import first_call_alone
+from canonjax.parallel import first_call_alone, stop_if_cancelled
 
 # Tuning: a piece has enough work for a call, and its rows stay in the cache. A short record gets the shortest piece.
 _PIECE_NUMBERS = 1 << 16
@@ -65,6 +65,7 @@ class _Forward:
         vector = np.concatenate([state, self.start.matrices, np.zeros(size * (m + r))])
         vector[0], z = len(span), vector[-size * (m + r) :].reshape(size, m + r)
         while True:
+            stop_if_cancelled()
             z[: len(self.y) - at, :m] = self.y[at : at + size]
             if r:
                 z[: len(self.y) - at, m:] = self.u[at : at + size]
@@ -107,6 +108,7 @@ class _Backward:
         vector = np.concatenate([state, self.start.matrices])
         for span, *tables in reversed(pieces):
             while span:
+                stop_if_cancelled()
                 vector[0], vector[1] = len(span), span.start  # `Adjoint.at` and `origin`
                 state, rows, slots = self.kernel(vector, *tables)
                 state = np.asarray(state)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from canonjax.arrays import Array, namespace
-from canonjax.linalg import invert_positive, mm, sandwich, symmetric
+from canonjax.linalg import invert_positive, mm, refined, sandwich, symmetric
 from canonjax.model import Model
 
 
@@ -61,11 +61,12 @@ def predict(system: System, P: Array, seen: Array | None = None) -> tuple[Gain, 
     joint = sandwich(system.theta[:, :n], P) + system.noise
     if seen is None:
         weight, logdet = invert_positive(joint[n:, n:])
-    else:
+        K = mm(joint[:n, n:], weight)
+    else:  # a start or a gap may leave P far wider than the noise
         both = seen[:, None] & seen
         weight, logdet = invert_positive(jnp.where(both, joint[n:, n:], jnp.eye(len(seen))))
         weight = jnp.where(both, weight, 0.0)
-    K = mm(joint[:n, n:], weight)
+        K = refined(weight, joint[n:, n:], joint[:n, n:].T).T
     return Gain(P, K, system.F - mm(K, system.H), weight, logdet), symmetric(joint[:n, :n] - mm(K, joint[n:, :n]))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.branching import seldom
@@ -21,6 +22,8 @@ from canonjax.kalman.prior import traced_steady_gain, with_prior
 from canonjax.kalman.segment import Segment, Solution, filled, filtered, run_backward, run_forward, smoothed
 from canonjax.kalman.system import Gain, System, predict
 from canonjax.linalg import symmetric
+
+_MOST_DOUBT = 1e8  # see `Scored.doubt`
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -50,24 +53,29 @@ def by_passes(system: System, data: Segment, wanted: Callable | None) -> Solutio
 
 @jax.jit
 def loglik_by_passes(system: System, data: Segment) -> Array:
-    def by_scan(system: System, y: Array, u: Array, seen: Array, length: Array) -> Array:
-        # As the score is, its gradient is then symmetric in each covariance.
-        noise, P0, widening = jax.tree.map(symmetric, (system.noise, system.P0, system.widening))
-        system = system._replace(noise=noise, P0=P0, widening=widening)
-        return run_forward(system, Segment(y, u, seen, length), SEQUENTIAL)[1].loglik
-
     loglik = with_gradient(
         one_at_a_time(lambda system, *data: solution_by_pieces(system, Segment(*data), None, 0).loglik),
-        with_derivatives_of(jax.value_and_grad(by_scan, (0, 1, 2)), one_at_a_time(_loglik_and_score)),
+        with_derivatives_of(_loglik_and_autodiff, one_at_a_time(_loglik_and_score)),
     )
     return _each(lambda system, data: loglik(system, *data), with_prior(system), data)
 
 
-def _loglik_and_score(system: System, y: Array, u: Array, seen: Array, length: Array) -> tuple[Array, tuple]:
-    """The score is the slope in the system, in y and in u."""
-    loglik, moments, s, _, first = scored_by_pieces(system, Segment(y, u, seen, length))
+def _loglik_and_score(system: System, *data: Array) -> tuple[Array, tuple]:
+    """The score is the slope in the system, in y and in u. `data` are a segment's fields."""
+    loglik, moments, s, _, first, doubt = scored_by_pieces(system, Segment(*data))
     score = read_moments(system, moments, first, first.slope)[0]
-    return loglik, (score, -s[:, system.order :], s @ system.theta[:, system.order :])
+    found = loglik, (score, -s[:, system.order :], s @ system.theta[:, system.order :])
+    if system.widening is None:
+        return found
+    return lax.cond(doubt < _MOST_DOUBT, lambda: found, lambda: _loglik_and_autodiff(system, *data))
+
+
+@functools.partial(jax.value_and_grad, argnums=(0, 1, 2))
+def _loglik_and_autodiff(system: System, y: Array, u: Array, seen: Array, length: Array) -> Array:
+    # As the score is, the gradient is then symmetric in each covariance.
+    noise, P0, widening = jax.tree.map(symmetric, (system.noise, system.P0, system.widening))
+    system = system._replace(noise=noise, P0=P0, widening=widening)
+    return run_forward(system, Segment(y, u, seen, length), SEQUENTIAL)[1].loglik
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -11,7 +11,7 @@ from canonjax.kalman.faults import is_singular
 from canonjax.kalman.products import product, symmetric_sum, times
 from canonjax.kalman.system import System
 from canonjax.kalman.wide import predict_wide
-from canonjax.linalg import invert_positive
+from canonjax.linalg import invert_positive, refined
 
 
 class Update(NamedTuple):
@@ -40,7 +40,7 @@ def dense_update(system: System, corrects: bool, P: Array, seen: Array) -> Updat
     weight, logdet = invert_positive(jnp.where(both, Sigma_e, jnp.eye(m)))
     weight = jnp.where(both, weight, 0.0)
     logdet = jnp.where(is_singular(weight, jnp.diagonal(Sigma_e)).any(), jnp.nan, logdet)
-    Kt, correction = product(weight, cross), product(weight, product(H, P))
+    Kt, correction = (refined(weight, Sigma_e, right, product) for right in (cross, product(H, P)))
     following = symmetric_sum(system.noise[:n, :n], (system.F, P, system.F.T), (cross.T, Kt))
 
     times_all = times(jnp.hstack([Kt, weight] + [correction] * corrects))

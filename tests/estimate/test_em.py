@@ -8,7 +8,7 @@ from reference import dense_posterior, draw, random_model
 import canonjax as cj
 from canonjax.estimate.em import m_step
 from canonjax.forms.layout import layout_of
-from canonjax.kalman.estep.by_scan import expect_from_scan
+from canonjax.kalman.estep.by_varying import expect_from_scan
 from canonjax.kalman.lags import Padded
 from canonjax.kalman.system import System
 

@@ -6,7 +6,7 @@ import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import draw
+from reference import draw, random_model
 
 import canonjax as cj
 from canonjax.kalman.simulate import run_keys, simulate_runs
@@ -173,3 +173,14 @@ def test_bad_input_names_its_cause(y, options, cause):
 def test_a_batch_needs_several_records():
     with pytest.raises(ValueError, match="one record"):
         cj.fit_batch(record(0), FORM)
+
+
+@pytest.mark.parametrize(("noise", "records", "N"), [("innovations", 5, 30), ("full", 1, 120)])
+def test_an_estimated_first_state_reports_its_models_own_likelihood(noise, records, N):
+    """Such fits often end with P0 far below the steady P, where a correction to the steady filter has no digits."""
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        truth = random_model(rng, 2, 1, P0=np.eye(2))
+        ys = [draw(truth, N, rng) for _ in range(records)]
+        fit = cj.fit(ys, cj.forms.type1([2], noise=noise), start="estimated")
+        assert fit.loglik == pytest.approx(cj.loglik(fit.model, ys), abs=1e-2)

@@ -10,7 +10,7 @@ from canonjax.compiling import small_jit
 from canonjax.estimate.objective import fault, first_guess
 from canonjax.estimate.problem import Problem, Route
 from canonjax.estimate.status import Status
-from canonjax.kalman.estep.by_scan import expect_from_scan
+from canonjax.kalman.estep.by_varying import expect_from_scan
 from canonjax.kalman.estep.power_sums import power_sums
 from canonjax.kalman.lags import Padded
 from canonjax.kalman.system import System
@@ -41,7 +41,7 @@ def by_first_trusted_route(system, problem):
 
 
 def by_scan(system, problem):
-    return SCAN(system, problem.data(Route("scan")).records)
+    return SCAN(system, problem.data(Route("varying")).records)
 
 
 def assert_same_e_step(found, reference):
@@ -133,7 +133,8 @@ def test_the_passes_match_the_scan_whatever_the_gaps(seed, length, gaps, width):
     lengths = np.array([64, max(length, 20 * (width > 10))])  # so wide a prior must be narrowed by the record
     seen = (rng.random((2, 64, 2)) >= gaps) & (np.arange(64) < np.c_[lengths])[..., None]
     z = rng.standard_normal((2, 64, 3)) * np.dstack([seen, np.arange(64) < np.c_[lengths]])
-    found, reference = expect(Route("scan"), system, Padded(z, lengths, seen)), SCAN(system, Padded(z, lengths, seen))
+    data = Padded(z, lengths, seen)
+    found, reference = expect(Route("varying"), system, data), SCAN(system, data)
     assert_same_e_step(found, reference)
     np.testing.assert_allclose(*(e.score.widening * max(width, 1) for e in (found, reference)), atol=1e-9)
     np.testing.assert_allclose(found.first.logdet, reference.first.logdet, atol=1e-9)

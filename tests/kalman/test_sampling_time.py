@@ -75,3 +75,9 @@ def test_a_fit_in_another_unit_is_validated_on_data_like_its_own():
     assert cj.validate(fit, pd.Series(U, dates("h"))).records.labels.dt == 3600
     with pytest.raises(ValueError, match="every 7200, but the model every 3600"):
         cj.validate(fit, pd.Series(U, dates("2h")))
+
+
+@pytest.mark.parametrize(("step", "dt"), [("h", 1), ("15min", 0.25), ("D", 1)])
+def test_a_dt_in_hours_or_days_suits_dates(step, dt):
+    model, y = cj.Model(0.9, 1, 1, 1, dt=dt), np.sin(np.arange(30))
+    assert cj.loglik(model, pd.Series(y, pd.date_range("2024-01-01", periods=30, freq=step))) == cj.loglik(model, y)

@@ -1,4 +1,7 @@
-"""The E-step by the steady filter and smoother, run over complete records. Exact for any system and any length."""
+"""The E-step by the steady filter and smoother, run over complete records of any length.
+
+The filter need not forget. But P0 must be no less than the steady P: taking variance away again can cancel every digit.
+"""
 
 import jax
 import jax.numpy as jnp

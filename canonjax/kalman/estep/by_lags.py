@@ -22,7 +22,11 @@ def expect_from_lags(system: System, data: LagSums, guess: Array | None = None) 
     sensitivity = jnp.diagonal(sandwich(predictor.output.T, predictor.gain.weight))
     sensitivity += jnp.diagonal(sandwich(predictor.drive.T, predictor.W))
     states = jnp.diagonal(predictor.W) @ jnp.abs(jnp.diagonal(at_lag_0.square)[: system.order])
-    return _from_signals(system, predictor, at_lag_0, signals, 2e-16 * (energy @ sensitivity + states))
+    rounding = 2e-16 * (energy @ sensitivity + states)
+    if system.P0 is not None:  # one that is narrower than the steady P magnifies every error by this matrix
+        magnified = jnp.eye(system.order) - mm(predictor.first.W, steady_widening(system, predictor.gain))
+        rounding += 1e-14 * jnp.abs(jnp.sum(magnified * magnified.T))
+    return _from_signals(system, predictor, at_lag_0, signals, rounding)
 
 
 class _Predictor(NamedTuple):

@@ -45,12 +45,12 @@ def with_steady_gain(
     (m, n), N, unit = system.H.shape, signals.samples, jnp.eye(len(sums))
     loglik = -(N * (m * jnp.log(2 * jnp.pi) + gain.logdet) + jnp.sum(gain.weight * square[-m:, -m:]) + first.cost) / 2
     sums = sums.at[-m:, -m:].add(-N * innovation_covariance(system, gain.P))
-    moments = sandwich(smoothed(system, gain, unit[:n], unit[n : 2 * n], unit[2 * n : -m], unit[-m:]), sums)
+    moments = sandwich(columns_of_g(system, gain, unit[:n], unit[n : 2 * n], unit[2 * n : -m], unit[-m:]), sums)
     moments = moments.at[n + m : 2 * n + m, n + m : 2 * n + m].add(N * gain.P)
     return Expectation(loglik, *read_moments(system, moments, first, slope), gain, signals, square, first)
 
 
-def smoothed(system: System, gain: Gain, r: Array, x: Array, u: Array, e: Array) -> Array:
+def columns_of_g(system: System, gain: Gain, r: Array, x: Array, u: Array, e: Array) -> Array:
     """Columns of g = [s; smoothed x; u] from columns of the adjoint, predicted state, input and innovation."""
     s_output = mm(gain.weight, e) - mm(gain.K.mT, r)
     previous = mm(system.F.T, r) + mm(system.H.T, s_output)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from canonjax.arrays import Array
 from canonjax.kalman.derivatives import one_at_a_time, with_derivatives_of
-from canonjax.kalman.estep.expectation import Expectation, of_all_records, read_moments, smoothed, through_the_start
+from canonjax.kalman.estep.expectation import Expectation, columns_of_g, of_all_records, read_moments, through_the_start
 from canonjax.kalman.lags import Padded
 from canonjax.kalman.pieces import scored_by_pieces
 from canonjax.kalman.riccati import steady_gain
@@ -16,20 +16,24 @@ from canonjax.kalman.segment import Segment
 from canonjax.kalman.system import Gain, System
 from canonjax.linalg import mm, sandwich
 
+_SHARING = 8  # this many complete records gain more by sharing their gains in one scan
+
 
 def expect_from_scan(system: System, data: Padded) -> Expectation:
     """It can be differentiated, and batches well."""
-    return _expect(_scanned, system, data)
+    return _expect(_swept, system, data)
 
 
 def expect_from_passes(system: System, data: Padded) -> Expectation:
     """Quicker on a CPU, above all between rare gaps. Only for use under `small_jit`, as it runs `kernel`s."""
 
     def passed(system: System, record: Segment) -> tuple:
-        loglik, moments, _, x, first = scored_by_pieces(system, record, as_kernels=True)
+        loglik, moments, _, x, first, _ = scored_by_pieces(system, record, as_kernels=True)
         return loglik, moments, x, first
 
-    return _expect(with_derivatives_of(_scanned, one_at_a_time(passed)), system, data)
+    if data.seen is None and len(data.z) >= _SHARING:
+        return expect_from_scan(system, data)
+    return _expect(with_derivatives_of(_swept, one_at_a_time(passed)), system, data)
 
 
 def _expect(one_record: Callable[[System, Segment], tuple], system: System, data: Padded) -> Expectation:
@@ -50,7 +54,7 @@ def _expect(one_record: Callable[[System, Segment], tuple], system: System, data
     return Expectation(loglik.sum(), score, second_moment, steady, Padded(signals, data.lengths), square, first)
 
 
-def _scanned(system: System, record: Segment) -> tuple:
+def _swept(system: System, record: Segment) -> tuple:
     swept = sweep(system, system.P0, record.y, record.u, record.seen, record.inside)
     return swept.loglik, _swept_moments(system, swept, record.u, record.inside), swept.x, swept.first
 
@@ -70,13 +74,13 @@ def _swept_moments(system: System, swept: Sweep, u: Array, inside: Array) -> Arr
     def total(left: Array, right: Array) -> Array:
         return jnp.tensordot(left, right, ((0, 2), (0, 2)))
 
-    means = smoothed(system, gains, swept.r[..., None], swept.x[..., None], u[..., None], swept.e[..., None])
+    means = columns_of_g(system, gains, swept.r[..., None], swept.x[..., None], u[..., None], swept.e[..., None])
     through_r = _state_columns(gains, u.shape[1])
     moments = total(means, means) - total(mm(through_r, swept.W), through_r)
     if system.widening is not None:
         moved = jnp.where(inside[:, None, None], swept.response, 0.0)
         adjoint = -mm(swept.W, gains.A, moved)
-        columns = smoothed(system, gains, adjoint, moved, jnp.zeros((*u.shape, n)), -mm(H, moved))
+        columns = columns_of_g(system, gains, adjoint, moved, jnp.zeros((*u.shape, n)), -mm(H, moved))
         moments += total(mm(columns, swept.first.cov), columns)
 
     filter_gain = mm(gains.P, H.T, gains.weight)
