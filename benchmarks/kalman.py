@@ -1,6 +1,6 @@
 """The likelihood, the filter and the smoother beside statsmodels and dynamax, in float64.
 
-    python benchmarks/kalman.py [--full]
+    python benchmarks/kalman.py [--full] [--lengths N ...]
 
 Each size is timed from a given P0, and from a diffuse start like a default fit's, which the peers get as one matrix.
 Times are the best of several warm calls; statsmodels keeps its default shortcut for a settled gain. dynamax is jitted,
@@ -148,10 +148,12 @@ def span(values, style):
 def main(arguments=()):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--full", action="store_true", help="every size and length, which takes longer")
-    full = parser.parse_args(arguments).full
+    parser.add_argument("--lengths", type=int, nargs="+", help="only these")
+    given = parser.parse_args(arguments)
+    full, lengths = given.full, given.lengths
     table("States", "Outputs", "N", "Gaps", "Start", "Call", "canonjax, ms", "Unread, ms", "statsmodels, ms",
           "dynamax, ms", "Ratios to the faster", "First call, s", "Peak, MB")  # fmt: skip
-    lengths = (100, 1000, 10_000, 100_000, 1_000_000) if full else (100, 10_000)
+    lengths = lengths or ((100, 1000, 10_000, 100_000, 1_000_000) if full else (100, 10_000))
     cases = itertools.product(SIZES if full else SIZES[::2], lengths, (0, 0.1), ("given", "diffuse"))
     ratios = {(n, N, *rest): compare(n, m, N, *rest) for (n, m), N, *rest in cases if N * n * n <= LARGEST}
     if not full:

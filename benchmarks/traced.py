@@ -27,6 +27,7 @@ CALLS = {
 def main():
     table("N", "States", *CALLS, "Compilation, s")
     for N, (n, m) in itertools.product((100, 10_000), SIZES):
+        jax.clear_caches()  # so many compiled programs would pass the system's limit on memory mappings
         ratios, firsts = {name: [] for name in CALLS}, []
         for start, (name, (ours, theirs)) in itertools.product(("given", "diffuse"), CALLS.items()):
             model, y = example(n, m, N, 0, start)
