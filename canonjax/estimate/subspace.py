@@ -108,6 +108,8 @@ def _best(batch: Realization, seen: _Evidence, feedthrough: bool) -> tuple[Reali
 def _refitted(rough: Realization, seen: _Evidence, feedthrough: bool) -> tuple[Realization, np.ndarray]:
     """A refit may greatly enlarge a state that hardly shows in the outputs. Its covariance must then follow."""
     refit, level = refit_predictor(rough, seen.whole, feedthrough)
+    if refit is rough:
+        return refit, level
     n, width = len(rough.F), len(seen.gram) // sum(rough.D.shape)
     before, after = (np.hstack([one.K, one.B - one.K @ one.D]) for one in (rough, refit))
     moved = np.hstack(list(free_responses(rough.F - rough.K @ rough.H, np.eye(n), width)[::-1] @ (after - before)))

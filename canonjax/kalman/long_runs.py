@@ -12,6 +12,7 @@ from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.compiling import compiled, small_jit
+from canonjax.kalman.kernel import row
 from canonjax.kalman.roots import root
 from canonjax.kalman.system import System
 from canonjax.linalg import mm, mv
@@ -86,7 +87,7 @@ def _recur_in_place(A: Array, rows: Array) -> Array:
     """rows[k + 1] += A rows[k], in turn. Nearly twice as quick as a scan, but very slow to differentiate."""
 
     def step(k: Array, rows: Array) -> Array:
-        x, push = (lax.dynamic_index_in_dim(rows, i, keepdims=False, allow_negative_indices=False) for i in (k, k + 1))
+        x, push = row(rows, k), row(rows, k + 1)
         return lax.dynamic_update_index_in_dim(rows, mv(A, x) + push, k + 1, 0, allow_negative_indices=False)
 
     return lax.fori_loop(0, len(rows) - 1, step, rows)

@@ -61,10 +61,11 @@ def run_inputs(model: Model, u: Any, steps: int, count: int) -> Array:
 
 def fill_outputs(y: np.ndarray, model: Model, keys: Array, inputs: np.ndarray) -> None:
     """Write into y the outputs that `simulate_runs` gives for the first keys, on these `run_inputs`."""
-    if _goes_in_pieces(_started(model), model.y_offset, keys, inputs):
-        fill_runs(_started(model), model.y_offset, keys, inputs, y)
+    system = _started(model)
+    if _goes_in_pieces(system, model.y_offset, keys, inputs):
+        fill_runs(system, model.y_offset, keys, inputs, y)
     else:
-        y[:] = np.asarray(_simulate(_started(model), model.y_offset, keys, inputs)[0])[: len(y)]
+        y[:] = np.asarray(_simulate(system, model.y_offset, keys, inputs)[0])[: len(y)]
     _refuse_overflow(np.isfinite(y[:, -1]).all(), y.shape[1])
 
 
