@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
+from jax import lax
 
 from canonjax.devices import platform
 
@@ -33,6 +35,23 @@ def small_jit(function: Callable, **options: Any) -> Callable:
 def compiled(**options: Any) -> Callable[[Callable], Callable]:
     """`small_jit` as a decorator."""
     return functools.partial(small_jit, **options)
+
+
+def waited_for(function: Callable) -> Callable:
+    """`small_jit`, run on the caller's thread: waking XLA's own takes as long as a short record's arithmetic.
+
+    XLA does so for any program that may call back into Python. This one never does, and its branch is compiled away.
+    JAX keeps no such program in a compilation cache, so where there is one the function is left as it is.
+    """
+
+    @functools.wraps(function)
+    def calling_back(*arguments: Any) -> Any:
+        first, *rest = function(*arguments)
+        if platform() == "cpu" and not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+            first = lax.cond(False, lambda: jax.pure_callback(np.zeros_like, first, first), lambda: first)
+        return first, *rest
+
+    return small_jit(calling_back)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from canonjax.arrays import Array
-from canonjax.compiling import small_jit
+from canonjax.compiling import waited_for
 from canonjax.kalman.doubt import Doubt
 from canonjax.kalman.kernel import row
 from canonjax.kalman.passes import Kind, State, as_kernel, packed, transition, unpacked_system, with_entries
@@ -47,7 +47,7 @@ def forward_pass(kind: Kind, wanted: Callable | None) -> Callable:
     smoothed   [x, weight e, whether the gain repeats]     [P, K', weight H], and one of the responses
     filled     the same, and z                             [P, K', weight], and one of the responses
     """
-    return small_jit(as_kernel(lambda vector: Filter(kind, wanted, vector).run(), kind, wanted is filled))
+    return waited_for(as_kernel(lambda vector: Filter(kind, wanted, vector).run(), kind, wanted is filled))
 
 
 def filter_moments(n: int, rows: Array, cov: Any, P: Any) -> list[Any]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from canonjax.arrays import Array
-from canonjax.compiling import small_jit
+from canonjax.compiling import waited_for
 from canonjax.kalman.backward_pass import Smoother, Step
 from canonjax.kalman.passes import Kind, as_kernel
 from canonjax.kalman.products import entrywise, product, symmetric_sum
@@ -95,7 +95,7 @@ SMOOTHERS: dict[Callable, type[Smoother]] = {smoothed: States, filled: Outputs}
 @functools.cache
 def backward_pass(kind: Kind, wanted: Callable) -> Callable:
     smoother = SMOOTHERS[wanted]
-    return small_jit(as_kernel(lambda *arguments: smoother(kind, *arguments).run(), kind, smoother.needs_weight))
+    return waited_for(as_kernel(lambda *arguments: smoother(kind, *arguments).run(), kind, smoother.needs_weight))
 
 
 def _cov(step: Step) -> Array:
