@@ -189,9 +189,10 @@ def recurrence_in_blocks(A: Array, first: Array, drive: Array) -> Array:
     return recurrence(A, firsts, blocks[:-1]).swapaxes(0, 1).reshape(-1, *first.shape)[: len(drive) + 1]
 
 
-def powers(A: Array, count: int) -> Array:
-    """I, A, ..., A^(count - 1), one product at a time: repeated squaring loses digits where poles cluster."""
-    return lax.scan(lambda power, _: (mm(power, A), power), jnp.eye(len(A)), length=count)[1]
+def powers(A: Array, count: int, rows: Array | None = None) -> Array:
+    """`rows` times I, A, ..., A^(count - 1). One product at a time: squaring loses digits where poles cluster."""
+    first = jnp.eye(len(A)) if rows is None else rows
+    return lax.scan(lambda power, _: (mm(power, A), power), first, length=count)[1]
 
 
 def persistence(power: Array) -> Array:

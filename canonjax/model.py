@@ -1,12 +1,14 @@
 """The linear Gaussian state-space model."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from canonjax.arrays import Array, as_count, as_float, is_traced, namespace
+from canonjax.arrays import Array, as_count, as_float, is_traced
 from canonjax.precision import require_float64
 
 # The axes of each array: n states, m outputs, r inputs.
@@ -16,6 +18,18 @@ AXES = {
 }  # fmt: skip
 _WORDS = {"n": "states", "m": "outputs", "r": "inputs"}
 _ROUNDING = 1e-9
+
+
+def _on_device(name: str) -> Any:
+    """A checked array becomes JAX's when it is first read, as that takes longer than filtering a short record."""
+
+    def placed(model: "Model") -> Array:
+        if (array := model.held()[name]) is None or is_traced(array):
+            return array
+        with jax.core.eval_context(), jax.enable_x64(True):
+            return jax.device_put(array)
+
+    return functools.cached_property(placed)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -30,20 +44,21 @@ class Model:
     rests at its offset before the record begins. Leading axes on the arrays make a batch of models.
     """
 
-    F: Array
-    H: Array
-    Q: Array
-    R: Array
-    B: Array
-    D: Array
-    S: Array
-    x0: Array
-    P0: Array | None
-    P0_diffuse: Array
-    u_offset: Array
-    y_offset: Array
+    F: Array = _on_device("F")
+    H: Array = _on_device("H")
+    Q: Array = _on_device("Q")
+    R: Array = _on_device("R")
+    B: Array = _on_device("B")
+    D: Array = _on_device("D")
+    S: Array = _on_device("S")
+    x0: Array = _on_device("x0")
+    P0: Array | None = _on_device("P0")
+    P0_diffuse: Array = _on_device("P0_diffuse")
+    u_offset: Array = _on_device("u_offset")
+    y_offset: Array = _on_device("y_offset")
     dt: float | None
     _delay: tuple[int, ...]
+    _checked: dict[str, Any] | None = None
 
     def __init__(
         self, F: Any, H: Any, Q: Any, R: Any, B: Any = None, D: Any = None, S: Any = None, x0: Any = None,
@@ -53,11 +68,10 @@ class Model:
         require_float64()
         given = zip(AXES, (F, H, Q, R, B, D, S, x0, P0, P0_diffuse, u_offset, y_offset), strict=True)
         arrays = _shaped({name: as_float(name, value) for name, value in given if value is not None})
-        _check_values(arrays)
         if dt is not None and not (np.ndim(dt) == 0 and 0 < as_float("dt", dt) < np.inf):
             raise ValueError(f"dt must be a positive number, found {dt!r}")
         self.__dict__.update(
-            {"P0": None} | jax.device_put(arrays),
+            _checked=arrays,
             dt=None if dt is None else float(dt),
             _delay=as_delay(delay, arrays["B"].shape[-1]),
         )
@@ -71,26 +85,37 @@ class Model:
 
     @property
     def order(self) -> int:
-        return self.F.shape[-1]
+        return self._shape("F")[-1]
 
     @property
     def n_outputs(self) -> int:
-        return self.H.shape[-2]
+        return self._shape("H")[-2]
 
     @property
     def n_inputs(self) -> int:
-        return self.B.shape[-1]
+        return self._shape("B")[-1]
 
     @property
     def delay(self) -> np.ndarray:
         return np.array(self._delay, dtype=int)
 
+    def _shape(self, name: str) -> tuple[int, ...]:
+        return (self._checked or vars(self))[name].shape
+
     def arrays(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in AXES}
 
+    def held(self) -> dict[str, Any]:
+        """The arrays as they are kept, which may be NumPy's. For the package's own use: never write to them."""
+        return self._checked or {name: vars(self)[name] for name in AXES}
+
+    def stamp(self) -> list[bytes]:
+        """It changes if the numbers do, which only a write into a result's NumPy arrays can bring about."""
+        return [] if self._checked else [a.tobytes() for a in vars(self).values() if isinstance(a, np.ndarray)]
+
     def replace(self, **changes: Any) -> Self:
         """A checked copy with some arguments changed."""
-        arguments: dict[str, Any] = self.arrays() | {"dt": self.dt, "delay": self._delay}
+        arguments: dict[str, Any] = self.held() | {"dt": self.dt, "delay": self._delay}
         if not self.n_inputs:
             arguments |= dict.fromkeys(("B", "D", "u_offset", "delay"))
         return type(self)(**(arguments | changes))
@@ -122,7 +147,7 @@ def require_one_model(model: Any, name: str = "model") -> None:
     if not isinstance(model, Model):
         hint = ": pass its .model" if hasattr(model, "model") else ""
         raise ValueError(f"{name} must be a canonjax.Model, found {type(model).__name__}{hint}")
-    if model.F.ndim != 2:
+    if len(model._shape("F")) != 2:
         raise ValueError(f"{name} is a batch of shape {model.F.shape[:-2]}, expected one model: use jax.vmap")
 
 
@@ -138,7 +163,7 @@ def as_delay(delay: Any, inputs: int) -> tuple[int, ...]:
 
 
 def _shaped(given: dict[str, Array]) -> dict[str, Array]:
-    """Every array at its full shape, with zeros for those left out."""
+    """A checked copy of every array at its full shape, with zeros for those left out."""
     for name in "FHQR":
         if name not in given:
             raise ValueError(f"{name} is None, expected a matrix")
@@ -153,7 +178,7 @@ def _shaped(given: dict[str, Array]) -> dict[str, Array]:
     sizes["r"] = next((arrays[name].shape[-1] for name in ("B", "D") if name in arrays), 0)
     if not sizes["n"] or not sizes["m"]:
         raise ValueError(f"a model needs a state and an output; F has shape {given['F'].shape}, H {given['H'].shape}")
-    shapes = {name: tuple(sizes[axis] for axis in axes) for name, axes in AXES.items()}
+    shapes = _shapes(**sizes)
     for name, value in arrays.items():
         found = value.shape[-len(AXES[name]) :]
         if found != shapes[name]:
@@ -167,14 +192,26 @@ def _shaped(given: dict[str, Array]) -> dict[str, Array]:
     if len(set(leading.values()) - {()}) > 1:
         raise ValueError(f"the arrays' leading axes differ: { {k: v for k, v in leading.items() if v} }")
     batch = max(leading.values())
-    full = {name: np.zeros(shape) for name, shape in shapes.items() if name != "P0"} | arrays
-    return {name: namespace(a).array(namespace(a).broadcast_to(a, batch + shapes[name])) for name, a in full.items()}
+    arrays = {name: _own(value, batch + shapes[name]) for name, value in arrays.items()}
+    _check_values(arrays)
+    return {name: np.zeros(batch + shape) for name, shape in shapes.items()} | {"P0": None} | arrays
+
+
+@functools.lru_cache
+def _shapes(**sizes: int) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(sizes[axis] for axis in axes) for name, axes in AXES.items()}
+
+
+def _own(array: Array, shape: tuple[int, ...]) -> Array:
+    if is_traced(array):
+        return jnp.broadcast_to(array, shape)
+    return (array if array.shape == shape else np.broadcast_to(array, shape)).copy()
 
 
 def _check_values(arrays: dict[str, Array]) -> None:
     known = {name: value for name, value in arrays.items() if not is_traced(value)}
     for name, value in known.items():
-        if not np.isfinite(value).all():
+        if np.count_nonzero(np.isfinite(value)) < value.size:
             at = np.argwhere(~np.isfinite(value))[0]
             raise ValueError(f"{name}{at.tolist()} is {value[tuple(at)]}, expected a finite number")
     for name in ("Q", "R", "P0", "P0_diffuse"):
@@ -187,7 +224,7 @@ def _check_values(arrays: dict[str, Array]) -> None:
 
 def check_covariance(name: str, matrix: np.ndarray) -> None:
     """Symmetric and positive semidefinite up to rounding, whatever the units of each channel."""
-    if not matrix.any():
+    if _is_plainly_positive(matrix) or not matrix.any():
         return
     variances = np.abs(np.diagonal(matrix, axis1=-2, axis2=-1))
     scale = np.sqrt(np.maximum(variances, 1e-6 * variances.max(-1, keepdims=True)) + 1e-300)
@@ -198,3 +235,12 @@ def check_covariance(name: str, matrix: np.ndarray) -> None:
     if np.linalg.eigvalsh(scaled).min() < -_ROUNDING:
         lowest = np.linalg.eigvalsh(matrix).min()
         raise ValueError(f"{name} is not positive semidefinite: it has the eigenvalue {lowest:.3g}")
+
+
+def _is_plainly_positive(matrix: np.ndarray) -> bool:
+    """The usual case, and a quick one."""
+    try:
+        np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return False
+    return not np.count_nonzero(matrix != matrix.mT)

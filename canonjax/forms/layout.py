@@ -244,7 +244,7 @@ def layout_of(form: Form, outputs: int, inputs: int, offset: bool, start: str) -
 def _diffuse_covariance(system: System, variances: Array) -> Array:
     """Far wider than any first state that the outputs' spread allows, in any basis and any units."""
     n = system.order
-    seen = mm(system.H, powers(system.F, n)) / jnp.sqrt(variances)[:, None]
+    seen = powers(system.F, n, system.H) / jnp.sqrt(variances)[:, None]
     information = jnp.tensordot(seen, seen, ((0, 1), (0, 1)))
     # A state that no output sees would make the inverse infinite.
     return _DIFFUSE * symmetric(invert_positive(ridged(information, 1e-13))[0])

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-import jax
 import numpy as np
 
 from canonjax.arrays import Array, is_traced, namespace
@@ -25,16 +24,17 @@ class Observed(NamedTuple):
 
 
 def per_model(function: Callable[[Model], Result]) -> Callable[[Model], Result]:
-    """Remember the result for as long as a model lives, if its numbers are known and cannot change."""
-    remembered: WeakKeyDictionary[Model, Result] = WeakKeyDictionary()
+    """Remember the result for as long as a model lives, if its numbers are known and stay the same."""
+    remembered: WeakKeyDictionary[Model, tuple[list[bytes], Result]] = WeakKeyDictionary()
 
     @functools.wraps(function)
     def remembering(model: Model) -> Result:
-        if (result := remembered.get(model)) is None:
-            result, leaves = function(model), jax.tree.leaves(model)
-            if not is_traced(leaves) and all(isinstance(leaf, jax.Array) for leaf in leaves):
-                remembered[model] = result
-        return result
+        stamp, kept = model.stamp(), remembered.get(model)
+        if kept is None or kept[0] != stamp:
+            kept = stamp, function(model)
+            if not is_traced(*model.held().values()):
+                remembered[model] = kept
+        return kept[1]
 
     return remembering
 
@@ -51,22 +51,25 @@ class Parts(NamedTuple):
 
 @per_model
 def parts_of(model: Model) -> Parts:
-    traced = is_traced(model)
-    model = model if traced else jax.tree.map(np.asarray, model)
-    system = System.of(model)._replace(widening=_unless_zero(model.P0_diffuse))
-    return Parts(system, _unless_zero(model.y_offset), model.u_offset, model.delay.tolist(), traced)
+    system, arrays = System.of(model), model.held()
+    x0, P0, u_offset = (_as_known(arrays[name]) for name in ("x0", "P0", "u_offset"))
+    system = System(system.theta, system.noise, x0, P0, _unless_zero(system.widening))
+    return Parts(system, _unless_zero(arrays["y_offset"]), u_offset, model.delay.tolist(), is_traced(*arrays.values()))
+
+
+def _as_known(array: Array | None) -> Array | None:
+    return array if array is None or is_traced(array) else np.asarray(array)
 
 
 def _unless_zero(array: Array) -> Array | None:
-    if is_traced(array):
-        return array
-    return known if (known := np.asarray(array)).any() else None
+    array = _as_known(array)
+    return array if is_traced(array) or np.count_nonzero(array) else None
 
 
 def checked_records(model: Model, y: Any, u: Any, fitted_step: float | None = None) -> Records:
     """`fitted_step` is that of the model's own data, which may be in another unit than its `dt`."""
     require_one_model(model)
-    records, (m, r) = as_records(y, u), model.D.shape
+    records, m, r = as_records(y, u), model.n_outputs, model.n_inputs
     length, outputs = records.y[0].shape
     if outputs != m:
         hint = ". Is it transposed?" if length == m else ""

@@ -72,8 +72,8 @@ def transition(system: System, Kt: Array) -> Array:
 
 
 def packed(*parts: Any) -> Array:
-    xp = namespace(parts)
-    return xp.concatenate([xp.ravel(leaf) for leaf in jax.tree.leaves(parts)], dtype=float)
+    leaves = jax.tree.leaves(parts)
+    return namespace(leaves).concatenate(leaves, axis=None, dtype=float)
 
 
 def unpacked(vector: Array, *shapes: tuple[int, ...]) -> list[Array]:

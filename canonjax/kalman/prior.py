@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from canonjax.arrays import Array
+from canonjax.compiling import waited_for
 from canonjax.devices import on_host
 from canonjax.kalman.doubt import Doubt
 from canonjax.kalman.faults import hidden_pole, is_singular, why_no_steady_state
@@ -50,7 +52,7 @@ def with_prior(system: System) -> System:
 @jax.jit
 def _share_widening(system: System) -> System:
     n, P0, widening = system.order, jnp.asarray(system.P0), jnp.asarray(system.widening)
-    reach = mm(system.H, powers(system.F, n))
+    reach = powers(system.F, n, system.H)
     wide, narrow = ((mm(reach, cov) * reach).sum(-1) for cov in (widening, system.noise[:n, :n]))
     noise = jnp.diagonal(innovation_covariance(system, P0)) + narrow.cumsum(0)
     excess = lax.stop_gradient(jnp.max(jnp.where(noise > 0, wide / noise, 0.0)))
@@ -70,19 +72,25 @@ def known_start(system: System) -> Start:
         whole = system.P0 if system.widening is None else system.P0 + system.widening
         system = system._replace(P0=0 * whole, widening=whole)
     if system.widening is not None:
-        started = with_prior(system)
-        widening = np.asarray(started.widening)
-        system = system._replace(P0=np.asarray(started.P0), widening=widening if widening.any() else None)
-    if system.widening is not None:
-        doubt = Doubt.of(system, np.asarray(_root(system.widening)))
+        P0, widening, widening_root = np.asarray(_split_prior(system)[0])
+        system = system._replace(P0=P0, widening=widening if widening.any() else None)
+        doubt = None if system.widening is None else Doubt.of(system, widening_root)
     m, r = system.D.shape
     kind = Kind(system.order, m, r, is_wide(system), doubt is not None)
     progress = Progress(0, SETTLED if settled else 0, 0.0, system.x0, system.P0)
     return Start(system, kind, packed(progress, doubt), packed(system.theta, system.noise))
 
 
+@waited_for
+def _split_prior(system: System) -> tuple[Array]:
+    system = _share_widening(system)
+    return (jnp.stack([system.P0, system.widening, root(system.widening)]),)
+
+
+@np.errstate(all="ignore")
 def _is_stable(A: np.ndarray) -> bool:
-    return bool(np.abs(np.linalg.eigvals(A)).max() < 1 - 1e-6)
+    """A high power mostly shows it, and far sooner than the eigenvalues."""
+    return bool(np.abs(np.linalg.matrix_power(A, 128)).sum() < 0.5 or np.abs(np.linalg.eigvals(A)).max() < 1 - 1e-6)
 
 
 def _is_vague(system: System) -> bool:
@@ -95,7 +103,7 @@ def _is_vague(system: System) -> bool:
 def known_steady_gain(system: System) -> Gain:
     """The steady gain on the host, or a ValueError that says why there is none."""
     with jax.core.eval_context(), on_host():
-        gain = Gain(*map(np.asarray, traced_steady_gain(system)))
+        gain = Gain(*map(np.asarray, _known_steady_gain(system._replace(P0=None, widening=None))))
     n, H = system.order, system.H
     variances = (H @ gain.P * H).sum(1) + np.diagonal(system.noise)[n:]
     if not np.isfinite(gain.logdet) or is_singular(gain.weight, variances).any():
@@ -110,4 +118,4 @@ def traced_steady_gain(system: System) -> Gain:
     return _steady_gain(system._replace(P0=None, widening=None))
 
 
-_steady_gain, _root = jax.jit(steady_gain), jax.jit(root)
+_steady_gain, _known_steady_gain = jax.jit(steady_gain), waited_for(steady_gain)

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from canonjax.arrays import Array
+from canonjax.kalman.branching import seldom
 from canonjax.kalman.system import Gain, System, innovation_covariance, predict
 from canonjax.linalg import marginal_stein, mm, powers, sandwich, solve, stein, symmetric
 
 # Newton's method squares the error, so this change leaves only rounding.
 _SETTLED = 1e-8
+_FILTER_STEPS, _SQUARINGS = 10, 8  # tuning
 
 
 def steady_gain(system: System, guess: Array | None = None, terms: int | None = None) -> Gain:
@@ -21,7 +23,7 @@ def steady_gain(system: System, guess: Array | None = None, terms: int | None = 
     gain is stabilising, and `terms` a promise that A^terms is negligible; both save time.
     """
     if guess is None:
-        guess = _upper_bound(lax.stop_gradient(system))
+        guess = _stabilising(lax.stop_gradient(system))
     return predict(system, _solve(system, lax.stop_gradient(guess), terms))[0]
 
 
@@ -55,11 +57,29 @@ def _solve_tangent(terms: int | None, primals: tuple[System, Array], tangents: t
     return P, marginal_stein(gain.A, push) if terms is None else stein(gain.A, push, terms)
 
 
+def _stabilising(system: System) -> Array:
+    """A P whose gain is stabilising, if any is. A few steps of the filter mostly give one, and a close one."""
+    Q = system.noise[: system.order, : system.order]
+    first = Q + jnp.diag(jnp.diagonal(Q))
+    P, A, _ = lax.fori_loop(0, _FILTER_STEPS, lambda _, now: _step(system, now[2]), (first,) * 3)
+    return seldom(~_is_plainly_stable(A), lambda: _upper_bound(system), P)
+
+
+def _step(system: System, P: Array) -> tuple[Array, Array, Array]:
+    gain, following = predict(system, P)
+    return P, gain.A, following
+
+
+def _is_plainly_stable(A: Array) -> Array:
+    """A quick test, which may fail for a stable pole near the unit circle."""
+    return jnp.abs(lax.fori_loop(0, _SQUARINGS, lambda _, power: mm(power, power), A)).sum() < 0.5
+
+
 def _upper_bound(system: System) -> Array:
     """P for a strictly larger, nonsingular noise, by structured doubling. Its gain is stabilising if any is."""
     n = system.order
     Q = system.noise[:n, :n]
-    reach = mm(system.H, powers(system.F, n))
+    reach = powers(system.F, n, system.H)
     outputs = jnp.diagonal(innovation_covariance(system, Q))
     outputs = jnp.where(outputs > 0, outputs, (mm(reach, Q) * reach).sum((0, 2)))
     outputs = jnp.where(outputs > 0, outputs, 1.0)

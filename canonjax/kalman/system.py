@@ -20,9 +20,14 @@ class System(NamedTuple):
 
     @classmethod
     def of(cls, model: Model) -> "System":
-        xp = namespace(model)
-        F, B, H, D, Q, S, R = (xp.asarray(getattr(model, name)) for name in "FBHDQSR")
-        return cls(xp.block([[F, B], [H, D]]), xp.block([[Q, S], [S.mT, R]]), model.x0, model.P0, model.P0_diffuse)
+        arrays = model.held()
+        xp = namespace(*arrays.values())
+        F, B, H, D, Q, S, R = (xp.asarray(arrays[name]) for name in "FBHDQSR")
+        theta, noise = (
+            xp.concatenate([xp.concatenate(top, -1), xp.concatenate(bottom, -1)], -2)  # `block` takes far longer
+            for top, bottom in (((F, B), (H, D)), ((Q, S), (S.mT, R)))
+        )
+        return cls(theta, noise, arrays["x0"], arrays["P0"], arrays["P0_diffuse"])
 
     @property
     def order(self) -> int:
