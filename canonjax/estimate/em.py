@@ -115,7 +115,7 @@ class PlainEM(Method):
     def assess(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Steps]:
         def measure(point: Point, data: Data) -> Array:
             x = self.layout.coordinates(point.x)
-            system, expected = expect_at(self.layout, route, data, x, point.P)
+            system, expected = expect_at(self.layout, route, data, x, point.P, informed=not is_large(self.layout))
             gradient = score(self.layout, data, x, expected)
             return assessment(self.layout, data, x, system, expected, gradient, is_large(self.layout)).remaining
 

@@ -13,6 +13,7 @@ from canonjax.forms.form import Form
 from canonjax.forms.layout import Layout, layout_of
 from canonjax.kalman.estep.by_filter import expect_from_filter
 from canonjax.kalman.estep.by_varying import expect_from_scan
+from canonjax.kalman.estep.cut import Cut
 from canonjax.kalman.lags import Padded
 from canonjax.kalman.observed import checked_records
 from canonjax.kalman.system import System
@@ -63,8 +64,9 @@ def _step(layout: Layout, gaps: bool, model: Model, y: Array, u: Array, lengths:
     system = System.of(model)
     system = system._replace(theta=jnp.pad(system.theta, ((0, 0), (0, 1))))
     data = Padded(z, lengths, seen if gaps else None)
-    expect = expect_from_scan if gaps or model.P0 is not None else expect_from_filter
-    expected = expect(system, data._replace(z=jnp.where(data.inside[..., None], z, 0.0)))
+    data = data._replace(z=jnp.where(data.inside[..., None], z, 0.0))
+    varies = gaps or model.P0 is not None
+    expected = expect_from_scan(system, data) if varies else expect_from_filter(system, Cut.of(data))
     after = layout.system_of_values(m_step(layout, system, expected, expected.score), None)
     arrays = {"F": after.F, "H": after.H, "B": after.B[:, :r], "D": after.D[:, :r]}
     arrays |= {"Q": after.noise[:n, :n], "S": after.noise[:n, n:], "R": after.noise[n:, n:]}

@@ -80,9 +80,7 @@ def _error_bars(layout: Layout, params: np.ndarray, problem: Problem, in_batch: 
 
 
 def exact_information(point: Linearised, problem: Problem) -> np.ndarray:
-    records = [z * problem.units for z in problem.standardised]
-    for z, y in zip(records, problem.ys, strict=True):
-        z[:, : y.shape[1]][np.isnan(y)] = np.nan
+    records = problem.centred()
     return free_of_the_start(
         lambda at: record_information(at.system, at.directions, records), point, max(problem.lengths)
     )

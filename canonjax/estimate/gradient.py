@@ -56,6 +56,10 @@ class Gradient(Method):
         return self.by_e_step
 
     @property
+    def differentiates(self) -> bool:
+        return not self.by_e_step
+
+    @property
     def is_blockwise(self) -> bool:
         return self.by_e_step or is_large(self.layout)
 
@@ -131,7 +135,7 @@ class Gradient(Method):
 
     def _assess(self, route: Route, state: State, data: Data, limits: Limits) -> State:
         x, memory, first = state.point.x, state.memory, jnp.isneginf(state.point.objective)
-        system, expected = expect_at(self.layout, route, data, x, state.point.P)
+        system, expected = expect_at(self.layout, route, data, x, state.point.P, informed=not self.is_blockwise)
         point = Point.at(x, system, expected, log_prior(self.layout, data, x))
         damping = 1e-4 if self.optimizer is None else 1e-2
         local = assessment(self.layout, data, x, system, expected, memory.gradient, self.is_blockwise, damping)

@@ -80,6 +80,11 @@ class Method:
         return False
 
     @property
+    def differentiates(self) -> bool:
+        """Whether it takes the gradient of the E-step's log-likelihood."""
+        return False
+
+    @property
     def round_length(self) -> int:
         """The most iterations between visits to the host."""
         raise NotImplementedError

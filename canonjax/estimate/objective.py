@@ -55,9 +55,11 @@ def fault(expected: Expectation, margin: float = 1.0) -> Array:
     return jnp.where(truncated, Status.FORGETS_SLOWLY.value, cancelled)
 
 
-def expect_at(layout: Layout, route: Route, data: Data, x: Array, guess: Array) -> tuple[System, Expectation]:
+def expect_at(
+    layout: Layout, route: Route, data: Data, x: Array, guess: Array, informed: bool = False
+) -> tuple[System, Expectation]:
     system = layout.system(x, data.variances)
-    return system, route.expect(system, data.records, first_guess(system, guess))
+    return system, route.expect(system, data.records, first_guess(system, guess), informed)
 
 
 def first_guess(system: System, P: Array) -> Array:

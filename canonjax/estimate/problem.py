@@ -9,9 +9,13 @@ from canonjax.arrays import Array
 from canonjax.estimate.prepare import Scaling, scaled, scaling_of
 from canonjax.kalman.estep.by_filter import expect_from_filter
 from canonjax.kalman.estep.by_lags import expect_from_lags
-from canonjax.kalman.estep.by_varying import expect_from_passes
+from canonjax.kalman.estep.by_varying import expect_from_passes, expect_from_scan
+from canonjax.kalman.estep.cut import PIECE, Cut
 from canonjax.kalman.estep.expectation import Expectation
+from canonjax.kalman.forward_pass import room_for
 from canonjax.kalman.lags import LagSums, Padded, compress
+from canonjax.kalman.pieces import kind_of
+from canonjax.kalman.segment import filled
 from canonjax.kalman.system import System
 
 # Each rung is compiled once for a form, whatever the records' length.
@@ -19,27 +23,33 @@ LADDER = (64, 256, 1024, 4096)
 # Past the first, a rung repays its compilation where the records have this many samples for each lag.
 _SAMPLES_A_LAG = 16
 _LONG = 4096  # samples
+# So many records gain by pieces as short as they are and, if complete, by sharing their varying gains in one scan.
+_MANY_RECORDS = 8
 
 
 class Route(NamedTuple):
     kind: str  # "lags", "filter" or "varying": see canonjax.kalman.estep
     lags: int = 0
+    piece: int = PIECE  # samples; 0 for records that are padded whole, as differentiation needs
 
     @property
     def is_exact(self) -> bool:
         """Whether it takes no shortcut, so that a point it cannot evaluate is itself at fault."""
         return self.kind != "lags"
 
-    def expect(self, system: System, records: Any, guess: Array) -> Expectation:
+    def expect(self, system: System, records: Any, guess: Array, informed: bool = False) -> Expectation:
+        """Only if `informed` is the result sure to serve for the information matrix."""
         if self.kind == "lags":
             return expect_from_lags(system, records, guess)
-        return (expect_from_filter if self.kind == "filter" else expect_from_passes)(system, records)
+        if self.kind == "filter":
+            return expect_from_filter(system, records if self.piece else Cut.of(records), informed)
+        return (expect_from_passes if self.piece else expect_from_scan)(system, records, informed)
 
 
 class Data(NamedTuple):
     """What a compiled step needs. The records are centred, but keep their units, as a form's fixed entries do."""
 
-    records: Any  # LagSums or Padded, by the route
+    records: Any  # LagSums, Cut or Padded, by the route
     variances: Array
     y_mean: Array
 
@@ -110,6 +120,16 @@ class Problem:
         most = min(max(sum(self.lengths) / len(self.lengths) / _SAMPLES_A_LAG, LADDER[0]), *self.lengths)
         return next((Route("lags", rung) for rung in LADDER if lags <= rung <= most), Route("filter"))
 
+    def exact_route(self, system: System, varies: bool, differentiable: bool) -> Route:
+        """For systems of this shape. With `varies` it is the time-varying filter's, even without gaps."""
+        records, varies = len(self.ys), varies or self.has_gaps
+        many = records >= _MANY_RECORDS
+        # The steady filter takes the records side by side, and the passes take them in turn.
+        piece = room_for(PIECE, kind_of(system), filled) if varies else max(PIECE >> (records - 1).bit_length(), 64)
+        piece = min(piece, padded_length(max(self.lengths))) if many else piece
+        whole = differentiable or (many and varies and not self.has_gaps)
+        return Route("varying" if varies else "filter", piece=0 if whole else piece)
+
     def expect_filter(self, A: np.ndarray, Sigma_e: np.ndarray) -> None:
         """Begin runs on the route that this predictor of the standardised data needs, and compile no other."""
         self.cancels = 2e-16 * sum(self.lengths) > 1e-6 * np.diagonal(Sigma_e).min()
@@ -117,21 +137,29 @@ class Problem:
         self.first_route = self.route(np.inf if self.cancels else lags_needed(A) + len(A) * self.is_long)
 
     def data(self, route: Route) -> Data:
-        key = route.lags if route.kind == "lags" else "padded"
+        key = route.lags, route.piece
         if key not in self._data:
-            records = self._compressed(route.lags) if route.kind == "lags" else self._padded()
+            records = self._compressed(route.lags) if route.kind == "lags" else self._whole(route.piece)
             self._data[key] = Data(records, self.variances, self.scaling.y_mean)
         return self._data[key]
+
+    def centred(self) -> list[np.ndarray]:
+        """The records z in their own units, with NaN in the gaps."""
+        records = [z * self.units for z in self.standardised]
+        for z, y in zip(records, self.ys, strict=True):
+            z[:, : y.shape[1]][np.isnan(y)] = np.nan
+        return records
 
     def _compressed(self, lags: int) -> LagSums:
         return in_units(self.summary if lags == LADDER[0] else compress(self.standardised, lags), self.units)
 
-    def _padded(self) -> Padded:
-        shape, m = (len(self.ys), padded_length(max(self.lengths))), len(self.variances)
-        z, seen = np.zeros((*shape, len(self.units))), np.zeros((*shape, m), dtype=bool)
-        for i, (y, record) in enumerate(zip(self.ys, self.standardised, strict=True)):
-            z[i, : len(y)], seen[i, : len(y)] = record * self.units, ~np.isnan(y)
-        return Padded(z, np.array(self.lengths), seen if self.has_gaps else None)
+    def _whole(self, piece: int) -> Cut | Padded:
+        if piece:
+            return Cut.with_room(self.centred(), piece)
+        length, m = padded_length(max(self.lengths)), len(self.variances)
+        z = np.stack([np.pad(z, ((0, length - len(z)), (0, 0))) for z in self.centred()])
+        data = Padded(np.nan_to_num(z), np.array(self.lengths))
+        return data._replace(seen=~np.isnan(z[..., :m]) & data.inside[..., None]) if self.has_gaps else data
 
 
 def in_units(summary: LagSums, units: np.ndarray) -> LagSums:

@@ -82,7 +82,7 @@ class Scoring(Method):
 
     def _step(self, route: Route, state: State, data: Data, limits: Limits) -> State:
         x = state.point.x + state.memory.step
-        system, expected = expect_at(self.layout, route, data, x, state.point.P)
+        system, expected = expect_at(self.layout, route, data, x, state.point.P, informed=True)
         trial = Point.at(x, system, expected, log_prior(self.layout, data, x))
         gradient = score(self.layout, data, x, expected)
 

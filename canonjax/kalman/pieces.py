@@ -32,9 +32,31 @@ class Scored(NamedTuple):
     doubt: Array  # the factor by which a first state that the record leaves undetermined magnifies the rounding
 
 
+class Feed(NamedTuple):
+    """Where a record's pieces come from. None may have more samples than `room_for` gives it slots."""
+
+    rows: Callable[[Array], Array]  # a piece's z = [y, u], with NaN in the gaps
+    size: int
+    room: int  # the most pieces
+    count: Array  # those in use
+    length: Array
+
+    @classmethod
+    def of(cls, system: System, data: Segment, wanted: Callable | None) -> "Feed":
+        count = -(-len(data.y) // room_for(LONGEST_PIECE, kind_of(system), wanted)) if wanted else 1
+        size, z = -(-len(data.y) // count), jnp.hstack([jnp.where(data.seen, data.y, jnp.nan), data.u])
+        z = jnp.pad(z, ((0, count * size - len(z)), (0, 0))).reshape(count, size, -1)
+        return cls(lambda piece: row(z, piece), size, count, count, data.length)
+
+
+def kind_of(system: System) -> Kind:
+    m, r = system.D.shape
+    return Kind(system.order, m, r, False, system.widening is not None)
+
+
 def solution_by_pieces(system: System, data: Segment, wanted: Callable | None, length: int) -> Solution:
     """With P0 filled in. The moments have `length` rows, and the smoother's `lag_cov` one fewer."""
-    (m, n), pieces = system.H.shape, _Pieces(system, data, wanted)
+    (m, n), pieces = system.H.shape, _Pieces(system, Feed.of(system, data, wanted), wanted)
     if not wanted:
         ending, moments = pieces.forward(lambda *_: None, None)[0], []
     elif wanted is filtered:
@@ -49,23 +71,40 @@ def solution_by_pieces(system: System, data: Segment, wanted: Callable | None, l
     return Solution(ending.loglik, ending.x, ending.P, moments)
 
 
-def scored_by_pieces(system: System, data: Segment, as_kernels: bool = False) -> Scored:
-    """With P0 filled in. See `kernel` for where the passes may run `as_kernels`."""
-    (m, n), pieces = system.H.shape, _Pieces(system, data, filled, as_kernels)  # which keeps the weights
-    width, (_, *shape) = Slopes.shapes(n, m)
+def scored_by_pieces(system: System, data: Segment) -> Scored:
+    """With P0 filled in."""
+    (m, n), feed = system.H.shape, Feed.of(system, data, filled)
 
-    def add(kept: tuple[Array, Array], first: Array, count: Array, rows: Array, slots: Array) -> tuple[Array, Array]:
-        uses = jnp.zeros(len(slots)).at[rows[:, -1].astype(int)].add(jnp.arange(len(rows)) < count)
-        total = lax.fori_loop(0, jnp.count_nonzero(uses), lambda i, total: total + uses[i] * row(slots, i), kept[1])
-        return lax.dynamic_update_slice(kept[0], rows, (first, 0)), total
+    def keep(kept: Array, first: Array, count: Array, s: Array, x: Array) -> Array:
+        return lax.dynamic_update_slice(kept, jnp.hstack([s, x]), (first, 0))
 
-    blank = pieces.blank_rows(width), jnp.zeros(shape).ravel()
-    ending, adjoint, (rows, total) = pieces.there_and_back(Slopes, add, blank)
-    rows = rows[: len(data.y), :-1]
-    g = jnp.hstack([rows[:, :-n], data.u * data.inside[:, None]])
-    moments = g.T @ g + jnp.pad(total.reshape(shape), (0, data.u.shape[1]))
+    loglik, moments, first, doubt, rows = scored_from(system, feed, keep, jnp.zeros((feed.room * feed.size, 2 * n + m)))
+    return Scored(loglik, moments, rows[: len(data.y), :-n], rows[: len(data.y), -n:], first, doubt)
+
+
+def scored_from(system: System, feed: Feed, take: Callable, kept: Any, as_kernels: bool = False) -> tuple:
+    """The log-likelihood, moments, first state and doubt of `Scored`, and what `take` has kept.
+
+    That is as for `_Pieces`, but gets the rows of s and of x. See `kernel` for where the passes may run `as_kernels`.
+    """
+    (m, n), pieces = system.H.shape, _Pieces(system, feed, filled, as_kernels)  # which keeps the weights
+    (_, (_, *shape)), r = Slopes.shapes(n, m), system.D.shape[1]
+
+    def add(kept: tuple, first: Array, count: Array, rows: Array, slots: Array) -> tuple:
+        inside = jnp.arange(len(rows)) < count
+        uses = jnp.zeros(len(slots)).at[rows[:, -1].astype(int)].add(inside)
+        g = jnp.hstack([rows[:, : -n - 1], feed.rows(first // feed.size)[:, m:] * inside[:, None]])
+        taken = take(kept[2], first, count, rows[:, : n + m], rows[:, -n - 1 : -1])
+        return kept[0] + uses @ slots, kept[1] + g.T @ g, taken
+
+    def unless_idle(kept: tuple, first: Array, count: Array, *tables: Array) -> tuple:
+        return lax.cond(count > 0, lambda: add(kept, first, count, *tables), lambda: kept)
+
+    blank = jnp.zeros(shape).ravel(), jnp.zeros((2 * n + m + r,) * 2), kept
+    ending, adjoint, (total, moments, kept) = pieces.there_and_back(Slopes, unless_idle, blank)
     first = after_shift(adjoint.r, adjoint.W, system.widening)
-    return Scored(ending.loglik, moments, rows[:, : n + m], rows[:, -n:], first, jnp.abs(first.cov * adjoint.W).sum())
+    moments += jnp.pad(total.reshape(shape), (0, r))
+    return ending.loglik, moments, first, jnp.abs(first.cov * adjoint.W).sum(), kept
 
 
 def _keep(kept: tuple[Array, list[Array]], first: Array, count: Array, rows: Array, slots: Array) -> tuple:
@@ -85,19 +124,13 @@ def _keep(kept: tuple[Array, list[Array]], first: Array, count: Array, rows: Arr
 class _Pieces:
     """`take(kept, a piece's first sample, its count of samples, its rows, its slots)` gives the next `kept`."""
 
-    def __init__(self, system: System, data: Segment, wanted: Callable | None, as_kernels: bool = False) -> None:
-        N, (m, r) = len(data.y), system.D.shape
-        self.kind = Kind(system.order, m, r, False, system.widening is not None)
-        self.wanted, self.length = wanted, data.length
+    def __init__(self, system: System, feed: Feed, wanted: Callable | None, as_kernels: bool = False) -> None:
+        self.kind, self.wanted = kind_of(system), wanted
+        self.rows, self.size, self.room, self.count, self.length = feed
         self.marked = (lambda run: as_kernel(run, self.kind, True)) if as_kernels else lambda run: run
-        # A piece has a slot for each sample, so it never stops early.
-        self.count = -(-N // room_for(LONGEST_PIECE, self.kind, wanted)) if wanted else 1
-        self.size = -(-N // self.count)
-        z = jnp.hstack([jnp.where(data.seen, data.y, jnp.nan), data.u])
-        self.z = jnp.pad(z, ((0, self.count * self.size - N), (0, 0))).reshape(self.count, -1)
         self.matrices, doubt = packed(system.theta, system.noise), None
         if system.widening is not None:
-            doubt = Doubt.of(system, root(system.widening))._replace(apart=data.length * system.widening.any())
+            doubt = Doubt.of(system, root(system.widening))._replace(apart=self.length * system.widening.any())
         self.first = packed(Progress(0, 0, 0.0, system.x0, system.P0), doubt)
 
     def blank_rows(self, width: int) -> Array:
@@ -107,7 +140,7 @@ class _Pieces:
         return jnp.clip(self.length - piece * self.size, 0, self.size)
 
     def filter(self, piece: Array, state: Array) -> tuple:
-        vector = packed(self.samples_in(piece), state[1:], self.matrices, row(self.z, piece))
+        vector = packed(self.samples_in(piece), state[1:], self.matrices, self.rows(piece))
         return self.marked(lambda vector: Filter(self.kind, self.wanted, vector).run())(vector)
 
     def forward(self, take: Callable, kept: Any) -> tuple[Progress, Any]:
@@ -131,7 +164,7 @@ class _Pieces:
             later, rows, slots = smooth(packed(count, first, later[2:], self.matrices), *tables)
             return states.at[piece + 1].set(state), later, take(kept, first, count, rows, slots)
 
-        states = jnp.zeros((self.count + 1, len(self.first))).at[0].set(self.first)
+        states = jnp.zeros((self.room + 1, len(self.first))).at[0].set(self.first)
         blank = packed(last_adjoint(n), Progress.unpacked(self.first, n)[1])
         states, adjoint, kept = lax.fori_loop(-last, last + 1, step, (states, blank, kept))
-        return Progress.unpacked(states[-1], n)[0], Adjoint.unpacked(adjoint, n)[0], kept
+        return Progress.unpacked(states[self.count], n)[0], Adjoint.unpacked(adjoint, n)[0], kept

@@ -11,15 +11,16 @@ from canonjax.estimate.objective import fault, first_guess
 from canonjax.estimate.problem import Problem, Route
 from canonjax.estimate.status import Status
 from canonjax.kalman.estep.by_varying import expect_from_scan
-from canonjax.kalman.estep.power_sums import power_sums
+from canonjax.kalman.estep.cut import Cut
+from canonjax.kalman.estep.power_sums import sums_of_whole
 from canonjax.kalman.lags import Padded
 from canonjax.kalman.system import System
 
 expect = small_jit(
-    lambda route, system, records: route.expect(system, records, first_guess(system, np.nan * system.F)),
+    lambda route, system, records: route.expect(system, records, first_guess(system, np.nan * system.F), True),
     static_argnums=0,
 )
-SCAN = small_jit(expect_from_scan)
+SCAN = small_jit(lambda system, data: expect_from_scan(system, data, informed=True))
 
 
 def system_of(model, problem):
@@ -41,7 +42,7 @@ def by_first_trusted_route(system, problem):
 
 
 def by_scan(system, problem):
-    return SCAN(system, problem.data(Route("varying")).records)
+    return SCAN(system, problem.data(Route("varying", piece=0)).records)
 
 
 def assert_same_e_step(found, reference):
@@ -56,6 +57,15 @@ def assert_same_e_step(found, reference):
     size = max(size, np.abs(reference.score.noise).max())
     np.testing.assert_allclose(found.score.noise / size, reference.score.noise / size, atol=1e-9)
     np.testing.assert_allclose(*(e.score.theta / regressors / np.sqrt(size) for e in (found, reference)), atol=1e-9)
+
+
+def assert_same_power_sums(found, reference):
+    for own, expected in zip(found.signals, reference.signals, strict=True):
+        np.testing.assert_allclose(own, expected, atol=1e-9 * np.abs(expected).max())
+
+
+def in_pieces(z, lengths):
+    return Cut.with_room([own[:N] for own, N in zip(z, lengths, strict=True)], 24)
 
 
 def innovations(F, K):
@@ -119,8 +129,10 @@ def test_the_steady_filter_matches_a_dense_gaussian_at_any_lengths(seed, lengths
     rng = np.random.default_rng(seed)
     model = random_model(rng, 3, 2, 1, radius=radius, correlated=True, P0_diffuse=10 * np.eye(3))
     z = rng.standard_normal((2, 64, 3)) * (np.arange(64) < np.c_[lengths])[..., None]
-    found = expect(Route("filter"), System.of(model), Padded(z, np.array(lengths)))
-    assert_same_e_step(found, SCAN(System.of(model), Padded(z, np.array(lengths))))
+    found = expect(Route("filter"), System.of(model), in_pieces(z, lengths))
+    reference = SCAN(System.of(model), Padded(z, np.array(lengths)))
+    assert_same_e_step(found, reference)
+    assert_same_power_sums(found, reference)
     if radius < 1:  # the dense covariance of an unstable system is too ill-conditioned
         dense = sum(dense_posterior(model, own[:N, :2], own[:N, 2:])[0] for own, N in zip(z, lengths, strict=True))
         np.testing.assert_allclose(found.loglik, dense, rtol=1e-10)
@@ -133,21 +145,43 @@ def test_the_passes_match_the_scan_whatever_the_gaps(seed, length, gaps, width):
     lengths = np.array([64, max(length, 20 * (width > 10))])  # so wide a prior must be narrowed by the record
     seen = (rng.random((2, 64, 2)) >= gaps) & (np.arange(64) < np.c_[lengths])[..., None]
     z = rng.standard_normal((2, 64, 3)) * np.dstack([seen, np.arange(64) < np.c_[lengths]])
-    data = Padded(z, lengths, seen)
-    found, reference = expect(Route("varying"), system, data), SCAN(system, data)
+    found = expect(
+        Route("varying"), system, in_pieces(np.dstack([np.where(seen, z[..., :2], np.nan), z[..., 2]]), lengths)
+    )
+    reference = SCAN(system, Padded(z, lengths, seen))
     assert_same_e_step(found, reference)
     np.testing.assert_allclose(*(e.score.widening * max(width, 1) for e in (found, reference)), atol=1e-9)
     np.testing.assert_allclose(found.first.logdet, reference.first.logdet, atol=1e-9)
 
 
-@given(st.integers(0, 2**32), st.lists(st.integers(1, 100), min_size=2, max_size=2))
+@pytest.mark.parametrize("lengths", [(64, 24), (25, 48), (1, 49)])
+def test_the_passes_gather_the_power_sums_of_complete_records_as_the_scan_does(lengths):
+    rng = np.random.default_rng(0)
+    system = System.of(random_model(rng, 3, 2, 1, correlated=True))
+    data = Padded(rng.standard_normal((2, 64, 3)), np.array(lengths))
+    data = data._replace(z=data.z * data.inside[..., None])
+    assert_same_power_sums(expect(Route("varying"), system, in_pieces(data.z, lengths)), SCAN(system, data))
+
+
+def test_records_past_the_least_room_are_cut_whole():
+    z = np.random.default_rng(0).standard_normal((1000, 2))
+    for N in (256, 257, 1000):
+        cut = Cut.with_room([z[:N], z[:3]], 2)
+        for own, length in zip(cut.z.swapaxes(0, 1).reshape(2, -1, 2), (N, 3), strict=True):
+            np.testing.assert_array_equal(own, np.pad(z[:length], ((0, len(own) - length), (0, 0))))
+        assert (len(cut.z), cut.used) == (128 if N == 256 else 1024, -(-N // 2))
+
+
+@given(st.integers(0, 2**32), st.lists(st.integers(1, 600), min_size=2, max_size=2))
 def test_power_sums_of_whole_records_hold_every_pair_of_samples(seed, lengths):
     rng = np.random.default_rng(seed)
-    A = np.linalg.qr(rng.standard_normal((3, 3)))[0]
-    z = rng.standard_normal((2, 100, 4)) * (np.arange(100) < np.c_[lengths])[..., None]
+    A = 0.99 * np.linalg.qr(rng.standard_normal((3, 3)))[0]
+    z = rng.standard_normal((2, 600, 4)) * (np.arange(600) < np.c_[lengths])[..., None]
     found = POWER_SUMS(A, Padded(z, np.array(lengths)))
-    powers = np.array([np.linalg.matrix_power(A, d) for d in range(100)])
-    lagged = np.array([np.einsum("rka,rkb->ab", z[:, d + 1 :], z[:, : 99 - d]) for d in range(100)])
+    if max(lengths) > 100:  # else it may be shrunk
+        np.testing.assert_array_equal(found.A, A)
+    powers = np.array([np.linalg.matrix_power(found.A, d) for d in range(600)])
+    lagged = np.array([np.einsum("rka,rkb->ab", z[:, d + 1 :], z[:, : 599 - d]) for d in range(600)])
     np.testing.assert_allclose(found.lagged, np.einsum("dij,dab->iajb", powers, lagged), atol=1e-10)
     for i, N in enumerate(lengths):
         for end, rows in ((found.head, z[i, :N]), (found.tail, z[i, :N][::-1])):
@@ -190,4 +224,4 @@ def test_the_score_is_the_gradient_of_loglik(experiments, gaps):
 
 # The filter's gradient is by autodiff, and shares nothing with the score.
 GRADIENT = small_jit(jax.grad(lambda *case: cj.kalman_filter(*case).loglik))
-POWER_SUMS = small_jit(power_sums)
+POWER_SUMS = small_jit(lambda A, signals: sums_of_whole(A, signals, informed=True))

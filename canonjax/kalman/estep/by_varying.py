@@ -1,62 +1,74 @@
 """The E-step by the time-varying filter and smoother: exact for any gaps, and any P0 with or without a steady state."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from canonjax.arrays import Array
-from canonjax.kalman.derivatives import one_at_a_time, with_derivatives_of
+from canonjax.kalman.estep.cut import Cut
 from canonjax.kalman.estep.expectation import Expectation, columns_of_g, of_all_records, read_moments, through_the_start
+from canonjax.kalman.estep.power_sums import Gathered, Gatherer, PowerSums, sums_of_whole
+from canonjax.kalman.first_state import FirstState
 from canonjax.kalman.lags import Padded
-from canonjax.kalman.pieces import scored_by_pieces
+from canonjax.kalman.pieces import Feed, scored_from
 from canonjax.kalman.riccati import steady_gain
 from canonjax.kalman.scan import Sweep, sweep
-from canonjax.kalman.segment import Segment
 from canonjax.kalman.system import Gain, System
 from canonjax.linalg import mm, sandwich
 
-_SHARING = 8  # this many complete records gain more by sharing their gains in one scan
 
-
-def expect_from_scan(system: System, data: Padded) -> Expectation:
+def expect_from_scan(system: System, data: Padded, informed: bool = False) -> Expectation:
     """It can be differentiated, and batches well."""
-    return _expect(_swept, system, data)
+    m, (started, steady) = len(system.H), _started(system)
 
+    def one_record(z: Array, seen: Array, inside: Array) -> tuple:
+        swept = sweep(started, started.P0, z[:, :m], z[:, m:], seen, inside)
+        moments = _swept_moments(started, swept, z[:, m:], inside)
+        return swept.loglik, moments, swept.first, jnp.hstack([swept.x, z[:, m:], swept.e])
 
-def expect_from_passes(system: System, data: Padded) -> Expectation:
-    """Quicker on a CPU, above all between rare gaps. Only for use under `small_jit`, as it runs `kernel`s."""
-
-    def passed(system: System, record: Segment) -> tuple:
-        loglik, moments, _, x, first, _ = scored_by_pieces(system, record, as_kernels=True)
-        return loglik, moments, x, first
-
-    if data.seen is None and len(data.z) >= _SHARING:
-        return expect_from_scan(system, data)
-    return _expect(with_derivatives_of(_swept, one_at_a_time(passed)), system, data)
-
-
-def _expect(one_record: Callable[[System, Segment], tuple], system: System, data: Padded) -> Expectation:
-    """`one_record` gives the log-likelihood, the sum of g g', the predicted states and the first state."""
-    m, steady = len(system.H), steady_gain(system)
-    started = system._replace(P0=steady.P) if system.P0 is None else system
     seen, axis = (jnp.ones((data.z.shape[1], m), bool), None) if data.seen is None else (data.seen, 0)
-    y, u = data.z[..., :m], data.z[..., m:]
-    each_record = jax.vmap(one_record, (None, Segment(0, 0, axis, 0)))
-    loglik, moments, x, first = each_record(started, Segment(y, u, seen, data.lengths))
+    *each, signals = jax.vmap(one_record, (0, axis, 0))(data.z, seen, data.inside)
+    return _expectation(system, steady, sums_of_whole(steady.A, Padded(signals, data.lengths), informed), *each)
 
+
+def expect_from_passes(system: System, data: Cut, informed: bool = False) -> Expectation:
+    """Quicker on a CPU, above all between rare gaps. Only for use under `small_jit`, as it runs `kernel`s."""
+    (m, n), (started, steady), (room, records, size, p) = system.H.shape, _started(system), data.z.shape
+    gatherer = Gatherer(steady.A, data, n + p, informed)
+
+    def one_record(sums: Gathered, i: Array) -> tuple[Gathered, tuple]:
+        def rows_of(piece: Array) -> Array:
+            return lax.dynamic_slice(data.z, (piece, i, 0, 0), (1, 1, size, p))[0, 0]
+
+        def add(later: Gathered, first: Array, count: Array, s: Array, x: Array) -> Gathered:
+            y, u = jnp.split(rows_of(first // size), [m], axis=1)
+            e = jnp.where(jnp.isnan(y), 0.0, y - x @ system.H.T - u @ system.D.T)
+            return gatherer.with_earlier(later, jnp.hstack([x, u, e])[None], count[None])
+
+        feed = Feed(rows_of, size, room, -(-data.lengths[i] // size), data.lengths[i])
+        loglik, moments, first, _, sums = scored_from(started, feed, add, sums._replace(ends=blank.ends), True)
+        return sums, (sums.ends, loglik, moments, first)
+
+    blank = gatherer.blank(1)
+    sums, (ends, *each) = lax.scan(one_record, blank, jnp.arange(records))
+    signals = gatherer.finished(sums._replace(ends=jax.tree.map(lambda part: part[:, 0], ends)))
+    return _expectation(system, steady, signals, *each)
+
+
+def _started(system: System) -> tuple[System, Gain]:
+    steady = steady_gain(system)
+    return system._replace(P0=steady.P) if system.P0 is None else system, steady
+
+
+def _expectation(
+    system: System, steady: Gain, signals: PowerSums, loglik: Array, moments: Array, first: FirstState
+) -> Expectation:
+    """From each record's log-likelihood, sum of g g' and first state."""
     first, slope = of_all_records(first), jax.vmap(lambda own: own.slope)(first).sum(0)
-    through_P = _state_columns(steady, u.shape[-1])
+    through_P = _state_columns(steady, system.B.shape[1])
     moments = moments.sum(0) + sandwich(through_P, through_the_start(system, steady, slope))
     score, second_moment = read_moments(system, moments, first, slope)
-    signals = jnp.concatenate([x, u, jnp.where(seen, y - x @ system.H.T - u @ system.D.T, 0.0)], axis=-1)
-    square = jnp.tensordot(signals, signals, ((0, 1), (0, 1)))
-    return Expectation(loglik.sum(), score, second_moment, steady, Padded(signals, data.lengths), square, first)
-
-
-def _swept(system: System, record: Segment) -> tuple:
-    swept = sweep(system, system.P0, record.y, record.u, record.seen, record.inside)
-    return swept.loglik, _swept_moments(system, swept, record.u, record.inside), swept.x, swept.first
+    return Expectation(loglik.sum(), score, second_moment, steady, signals, signals.square, first)
 
 
 def _state_columns(gain: Gain, inputs: int) -> Array:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from canonjax.arrays import Array
+from canonjax.kalman.estep.power_sums import PowerSums
 from canonjax.kalman.first_state import FirstState
-from canonjax.kalman.lags import LagSums, Padded
+from canonjax.kalman.lags import LagSums
 from canonjax.kalman.system import Gain, System, innovation_covariance
 from canonjax.linalg import marginal_stein, mm, sandwich, symmetric
 
@@ -19,7 +20,7 @@ class Expectation(NamedTuple):
     score: System  # the log-likelihood's slope in each array of the system
     second_moment: Array  # the expected sum of [x; u] [x; u]'
     steady: Gain
-    signals: LagSums | Padded  # [predicted x; u; e], from which the information matrix follows
+    signals: LagSums | PowerSums  # of [predicted x; u; e], from which the information matrix follows
     square: Array  # the sum of their outer products
     first: FirstState
     truncation: Array = 0.0  # the share of the filter's memory that the lags missed
@@ -39,8 +40,9 @@ def through_the_start(system: System, steady: Gain, slope: Array) -> Array:
 
 
 def with_steady_gain(
-    system: System, gain: Gain, signals: LagSums | Padded, square: Array, sums: Array, first: FirstState, slope: Array
-) -> Expectation:
+    system: System, gain: Gain, signals: LagSums | PowerSums, square: Array, sums: Array, first: FirstState,
+    slope: Array,
+) -> Expectation:  # fmt: skip
     """`sums` are the expected ones for [r; x; u; e], in which the adjoint r counts with minus its covariance."""
     (m, n), N, unit = system.H.shape, signals.samples, jnp.eye(len(sums))
     loglik = -(N * (m * jnp.log(2 * jnp.pi) + gain.logdet) + jnp.sum(gain.weight * square[-m:, -m:]) + first.cost) / 2

@@ -9,18 +9,16 @@ from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.estep.expectation import Expectation
-from canonjax.kalman.estep.power_sums import power_sums
-from canonjax.kalman.lags import Padded
-from canonjax.kalman.system import System
-from canonjax.linalg import mm, persistence, sandwich, stein, symmetric
+from canonjax.kalman.estep.power_sums import power, power_sums, settling
+from canonjax.kalman.system import Gain, System
+from canonjax.linalg import mm, sandwich, stein, symmetric
 
 
 def information(system: System, expected: Expectation, directions: System) -> Array:
     """Along `directions`: changes of the system's arrays, stacked on a leading axis."""
     gain, signals, H = expected.steady, expected.signals, system.H
-    A, W = _settling(system, expected)
-    square, kernel, head, tail = power_sums(A, signals)
-    (m, n), (records, q), N, count = H.shape, head.shape[:2], signals.samples, len(directions.theta)
+    A, N, square, kernel, head, tail = power_sums(gain.A, signals)
+    (m, n), (records, q), count, W = H.shape, head.shape[:2], len(directions.theta), _gramian(system, gain, A)
 
     d_P, d_K, d_Sigma = _steady_tangents(system, expected, directions, A)
     # The errors change by -(H dx + direct signals), where dx[k+1] = A dx[k] + drive signals[k].
@@ -39,7 +37,7 @@ def information(system: System, expected: Expectation, directions: System) -> Ar
     matrix -= _inner(last @ W, last)
     if system.P0 is not None or system.widening is not None:
         first = jnp.einsum("pjl,rlji->pri", ahead, head)
-        whole = _power(A, N / records)
+        whole = power(A, N / records)
         first -= last @ mm(W, whole)
         matrix += _first_state_part(system, expected, directions, first, d_P, W - sandwich(whole.T, W))
 
@@ -50,17 +48,12 @@ def visibility(system: System, expected: Expectation) -> Array:
     """The covariance of s: how plainly a disturbance of each equation shows in the outputs. It is always finite."""
     gain, n = expected.steady, system.order
     through = jnp.vstack([jnp.eye(n), -gain.K.T])
-    return sandwich(through, _settling(system, expected)[1]).at[n:, n:].add(gain.weight)
+    W = _gramian(system, gain, settling(gain.A, expected.signals))
+    return sandwich(through, W).at[n:, n:].add(gain.weight)
 
 
-def _settling(system: System, expected: Expectation) -> tuple[Array, Array]:
-    """A, shrunk just enough that its sums converge, and that the lags hold them if the record is longer; and its W."""
-    gain, signals = expected.steady, expected.signals
-    records, lags, _ = (signals.z if isinstance(signals, Padded) else signals.head).shape
-    left = persistence(_power(gain.A, lags))
-    allowed = jnp.where(lags < signals.samples / records, 1e-9, 0.9)
-    A = gain.A * jnp.minimum(1.0, (allowed / (left + 1e-300)) ** (0.5 / lags))
-    return A, symmetric(stein(A.T, sandwich(system.H.T, gain.weight)))
+def _gramian(system: System, gain: Gain, A: Array) -> Array:
+    return symmetric(stein(A.T, sandwich(system.H.T, gain.weight)))
 
 
 def _steady_tangents(system: System, expected: Expectation, directions: System, A: Array) -> tuple[Array, Array, Array]:
@@ -87,14 +80,6 @@ def _first_state_part(
         scaled = _left(posterior.W, directions.P0 - d_P)
         part += records / 2 * _inner(scaled, scaled.mT)
     return part
-
-
-def _power(A: Array, exponent: Array) -> Array:
-    def square(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        left, base, result = state
-        return left // 2, mm(base, base), jnp.where(left % 2 == 1, mm(result, base), result)
-
-    return lax.while_loop(lambda state: state[0] > 0, square, (jnp.asarray(exponent, int), A, jnp.eye(len(A))))[2]
 
 
 def _stein_many(A: Array, stack: Array) -> Array:
