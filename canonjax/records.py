@@ -52,11 +52,22 @@ def as_records(y: Any, u: Any = None, *, check: bool = True) -> Records:
         records = records_from_frames(y, u, check=check)
     else:
         records = records_from_arrays(y, u)
-    if check and not is_traced(records.y, records.u):
+    if check and not is_traced(records.y, records.u) and not _is_clean_stack(records):
         for i in range(len(records)):
             if problem := bad_values(records.y[i], records.u[i], records.labels):
                 raise ValueError(f"record {i}: {problem}" if records.several else problem)
     return records
+
+
+def _is_clean_stack(records: Records) -> bool:
+    """Many records are checked quicker at once than one by one."""
+    if not records.several or isinstance(records.y, list) or isinstance(records.u, list):
+        return False
+    return _are_allowed(records.y, records.u)
+
+
+def _are_allowed(y: np.ndarray, u: np.ndarray) -> bool:
+    return not np.count_nonzero(np.isinf(y)) and (not u.size or bool(np.isfinite(u).all()))
 
 
 def records_from_arrays(y: Any, u: Any) -> Records:
@@ -83,7 +94,7 @@ def records_from_arrays(y: Any, u: Any) -> Records:
 
 def bad_values(y: np.ndarray, u: np.ndarray, labels: Labels) -> str | None:
     """What is wrong with a record's numbers, in words. NaN in y is a missing value, not a fault."""
-    if not np.count_nonzero(np.isinf(y)) and (not u.size or np.isfinite(u).all()):
+    if _are_allowed(y, u):
         return None
     for name, values, channels, bad, rule in (
         ("y", y, labels.outputs, np.isinf(y), "a finite number, or NaN for a missing value"),

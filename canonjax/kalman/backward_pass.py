@@ -3,6 +3,7 @@
 Subclasses say what is kept of it: see `smoothers`.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,8 +13,18 @@ from jax import lax
 from canonjax.arrays import Array
 from canonjax.kalman.doubt import Doubt
 from canonjax.kalman.kernel import row
-from canonjax.kalman.passes import Kind, State, packed, transition, unpacked, unpacked_system, with_entries
-from canonjax.kalman.products import product, symmetric_sum, times
+from canonjax.kalman.passes import (
+    Kind,
+    State,
+    packed,
+    shared,
+    transition,
+    unpacked,
+    unpacked_system,
+    with_entries,
+    with_row,
+)
+from canonjax.kalman.products import onto, product, symmetric_sum, times
 from canonjax.kalman.settled import SETTLED, lengthened
 
 
@@ -28,14 +39,15 @@ class Adjoint(NamedTuple):
     P: Array  # the filter's
 
     @classmethod
-    def unpacked(cls, vector: Array, n: int) -> tuple["Adjoint", Array]:
-        *fields, rest = unpacked(vector, (), (), (), (n,), (n, n), (n, n))
+    def unpacked(cls, vector: Array, kind: Kind) -> tuple["Adjoint", Array]:
+        n = kind.n
+        *fields, rest = unpacked(vector, (), (), (), (n, *kind.lanes), (n, n), (n, n))
         return cls(*fields), rest
 
 
-def last_adjoint(n: int) -> np.ndarray:
+def last_adjoint(kind: Kind) -> np.ndarray:
     """Packed, for the state after a record's end."""
-    return np.zeros(3 + n + 2 * n * n)
+    return np.zeros(3 + kind.n * (math.prod(kind.lanes) + 2 * kind.n))
 
 
 class Step(NamedTuple):
@@ -58,9 +70,9 @@ class Smoother:
     needs_weight = False  # whether the forward pass is the one for `filled`
 
     def __init__(self, kind: Kind, vector: Array, *passed: Array) -> None:
-        self.n, self.m = kind.n, kind.m
+        self.n, self.m, self.lanes = kind.n, kind.m, kind.lanes
         self.filter_rows, self.filter_slots, self.responses = passed
-        start, rest = Adjoint.unpacked(vector, kind.n)
+        start, rest = Adjoint.unpacked(vector, kind)
         self.start = start._replace(at=start.at.astype(int))
         self.doubt, rest = Doubt.unpacked(rest, kind)
         self.system = unpacked_system(rest, kind)[0]
@@ -87,8 +99,8 @@ class Smoother:
 
     def run(self) -> tuple:
         width, shape = self.shapes(self.n, self.m)
-        rows, slots = jnp.zeros((len(self.filter_rows), width + 1)), jnp.zeros((len(self.filter_slots), np.prod(shape)))
-        state = State(self.start, 0, rows, slots)
+        rows = jnp.zeros((len(self.filter_rows), width + 1, *self.lanes))
+        state = State(self.start, 0, rows, jnp.zeros((len(self.filter_slots), math.prod(shape))))
         state = lax.while_loop(lambda state: (state.progress.at > self.joined) & state.has_room(), self.turn, state)
         state, doubt = (state, None) if self.doubt is None else self.with_doubt(state, self.doubt)
         return packed(state.progress, doubt), state.rows, state.slots
@@ -102,10 +114,10 @@ class Smoother:
             k, r, rows = now[0] - 1, *now[1:]
             x, weighted, *_ = self.filter_row(k)
             r, vectors = self.sample(k, x, weighted, r, step)
-            return k, r, with_entries(rows, k, [jnp.hstack([*vectors, state.slot])])
+            return k, r, with_row(rows, k, [*vectors, state.slot])
 
         def repeats(k: Array) -> Array:
-            return self.filter_row(k)[2][0] > 0
+            return shared(self.filter_row(k)[2])[0] > 0
 
         def shares_gain(now: tuple) -> Array:
             return (now[0] == later.at) | ((run == SETTLED) & (now[0] > 0) & repeats(now[0]))
@@ -119,7 +131,7 @@ class Smoother:
         return jnp.split(row(self.filter_rows, k)[:-1], [self.n, self.n + self.m, self.n + self.m + 1])
 
     def filter_slot(self, table: Array, k: Array) -> Array:
-        return row(table, row(self.filter_rows, k)[-1].astype(int))
+        return row(table, shared(row(self.filter_rows, k))[-1].astype(int))
 
     def step(self, later: Adjoint) -> Step:
         H, k = self.system.H, later.at - 1
@@ -133,9 +145,9 @@ class Smoother:
 
     def sample(self, k: Array, x: Array, weighted: Array, r: Array, step: Step) -> tuple[Array, list[Array]]:
         """The sample's own r, from the next one's, and its row."""
-        slopes = jnp.concatenate([r, weighted - step.Kt @ r])
+        slopes = jnp.concatenate([r, weighted - onto(r, step.Kt.T)])
         r = self.times_columns(slopes)
-        return r, self.vectors(k, x, x + r @ step.P, slopes)
+        return r, self.vectors(k, x, x + onto(r, step.P), slopes)
 
     def with_doubt(self, state: State, doubt: Doubt) -> tuple[State, Doubt]:
         """Take the samples that the doubt stayed apart for."""
@@ -152,8 +164,8 @@ class Smoother:
     def doubt_turn(self, state: State, doubt: Doubt) -> State:
         later, step, k = state.progress, self.step(state.progress), state.progress.at - 1
         response, (x, weighted, *_) = self.filter_slot(self.responses, k).reshape(self.n, -1), self.filter_row(k)
-        moved = doubt.shift @ response
-        r, vectors = self.sample(k, x + moved, weighted - step.weight_H @ moved, later.r, step)
-        rows = with_entries(state.rows, k, [jnp.hstack([*vectors, state.slot])])
+        moved = onto(doubt.shift, response)
+        r, vectors = self.sample(k, x + moved, weighted - onto(moved, step.weight_H.T), later.r, step)
+        rows = with_row(state.rows, k, [*vectors, state.slot])
         slots = with_entries(state.slots, state.slot, self.widened(step, product(doubt.root, response)))
         return State(later._replace(at=k, r=r, W=step.W, P=step.P), state.slot + 1, rows, slots)

@@ -1,4 +1,4 @@
-"""Makes code that JAX can neither differentiate nor batch well usable under grad and vmap."""
+"""Makes code that JAX cannot differentiate well usable under grad."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,6 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from canonjax.arrays import Array
-
-one_at_a_time = jax.custom_batching.sequential_vmap
 
 
 def with_derivatives_of(plain: Callable, quick: Callable) -> Callable:

@@ -12,7 +12,7 @@ from jax import lax
 
 from canonjax.arrays import Array, namespace
 from canonjax.kalman.passes import Kind, unpacked
-from canonjax.kalman.products import product, symmetric_sum
+from canonjax.kalman.products import onto, product, symmetric_sum
 from canonjax.kalman.roots import root
 from canonjax.kalman.system import System
 from canonjax.linalg import solve
@@ -27,16 +27,16 @@ class Doubt(NamedTuple):
     response: Array  # a shift s moves the predicted state by s @ response
 
     @classmethod
-    def of(cls, system: System, widening_root: Array) -> "Doubt":
+    def of(cls, system: System, widening_root: Array, lanes: tuple[int, ...]) -> "Doubt":
         n = system.order
-        return cls(0, 0, variance_floor(system), np.zeros(n), widening_root.T, np.eye(n))
+        return cls(0, 0, variance_floor(system), np.zeros((n, *lanes)), widening_root.T, np.eye(n))
 
     @classmethod
     def unpacked(cls, vector: Array, kind: Kind) -> tuple["Doubt | None", Array]:
         if not kind.doubtful:
             return None, vector
         n = kind.n
-        *fields, rest = unpacked(vector, (), (), (n,), (n,), (n, n), (n, n))
+        *fields, rest = unpacked(vector, (), (), (n,), (n, *kind.lanes), (n, n), (n, n))
         return cls(*fields), rest
 
     @staticmethod
@@ -47,7 +47,7 @@ class Doubt(NamedTuple):
     def added_to(self, mean: Array, cov: Array, response: Array) -> tuple[Array, Array]:
         """The whole moments of something that has these given no shift, and this response to one."""
         spread = product(self.root, response)
-        return mean + self.shift @ response, symmetric_sum(cov, (spread.T, spread))
+        return mean + onto(self.shift, response), symmetric_sum(cov, (spread.T, spread))
 
     def exceeds(self, P: Array) -> Array:
         return ((product(self.root, self.response) ** 2).sum(0) > jnp.diagonal(P) + self.floor).any()
@@ -58,9 +58,9 @@ class Doubt(NamedTuple):
         Also returns what takes the place of e' weight e in -2 log-likelihood.
         """
         whiten = root(weight)
-        measurements = product(reach, whiten).T, e @ whiten
+        measurements = product(reach, whiten).T, onto(e, whiten)
         (shift, factor), costs = lax.scan(_measure, (self.shift, self.root), measurements)
-        return self._replace(samples=self.samples + 1, shift=shift, root=factor), costs.sum()
+        return self._replace(samples=self.samples + 1, shift=shift, root=factor), costs.sum(0)
 
     def in_hindsight(self, r: Array, W: Array, P: Array) -> tuple["Doubt", Array, Array]:
         """The posterior given the whole record, from the adjoint where the doubt joined P. Then the narrow W and P.
@@ -70,7 +70,7 @@ class Doubt(NamedTuple):
         spread = product(self.root, self.response)
         pull = product(spread, W)
         remaining = symmetric_sum(jnp.eye(len(W)), taken=(pull, spread.T))
-        shift, factor = self.shift + spread @ r @ self.root, product(root(remaining).T, self.root)
+        shift, factor = self.shift + onto(onto(r, spread.T), self.root), product(root(remaining).T, self.root)
         W = symmetric_sum(W, (pull.T, solve(remaining, pull)[0]))
         P = symmetric_sum(P, taken=(spread.T, spread))
         return self._replace(shift=shift, root=factor, response=jnp.zeros_like(W)), W, P
@@ -90,6 +90,7 @@ def _measure(posterior: tuple[Array, Array], measurement: tuple[Array, Array]) -
         after = before + share**2
         return (after, pull + share * line), (line - share / before * pull) * jnp.sqrt(before / after)
 
-    (variance, pull), factor = lax.scan(rotate, (1.0, jnp.zeros_like(shift)), (factor, factor @ direction))
+    (variance, pull), factor = lax.scan(rotate, (1.0, jnp.zeros(len(shift))), (factor, factor @ direction))
     error = value - direction @ shift
-    return (shift + pull * (error / variance), factor), jnp.log(variance) + error**2 / variance
+    step = jnp.outer(pull, error / variance).reshape(shift.shape)
+    return (shift + step, factor), jnp.log(variance) + error**2 / variance

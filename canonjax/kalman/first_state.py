@@ -45,6 +45,6 @@ def widen(r: Array, W: Array, widening: Array | None) -> FirstState:
 
 def after_shift(r: Array, W: Array, widening: Array | None) -> FirstState:
     """For one record, whose adjoint `r` is the one under the wider prior already."""
-    first = widen(r[None], W, widening)
+    first = widen(jnp.zeros((1, len(W))), W, widening)  # which records that share W also share
     shift = first.shift if widening is None else mm(r[None], widening)
     return first._replace(shift=shift, r=r[None], cost=first.logdet + jnp.sum(shift * r))

@@ -1,20 +1,33 @@
 """The filter over a piece of a record. See `passes` for how it goes."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.compiling import waited_for
 from canonjax.kalman.doubt import Doubt
 from canonjax.kalman.kernel import row
-from canonjax.kalman.passes import Kind, State, as_kernel, packed, transition, unpacked_system, with_entries
-from canonjax.kalman.products import product, symmetric_sum, times
+from canonjax.kalman.passes import (
+    Kind,
+    State,
+    as_kernel,
+    packed,
+    shared,
+    transition,
+    unpacked_system,
+    with_entries,
+    with_row,
+)
+from canonjax.kalman.products import onto, product, symmetric_sum, times
 from canonjax.kalman.segment import filled, filtered
 from canonjax.kalman.settled import SETTLED, lengthened
+from canonjax.kalman.system import System
 from canonjax.kalman.updates import Update, dense_update, wide_update
 
 # Tuning: the most numbers in a piece's slots, which should stay in the cache, and the fewest slots.
@@ -30,9 +43,17 @@ class Progress(NamedTuple):
     P: Array
 
     @classmethod
-    def unpacked(cls, vector: Array, n: int) -> tuple["Progress", Array]:
-        end = 3 + n + n * n
-        return cls(vector[0], vector[1], vector[2], vector[3 : 3 + n], vector[3 + n : end].reshape(n, n)), vector[end:]
+    def first(cls, system: System, settled: bool, lanes: tuple[int, ...]) -> "Progress":
+        x = system.x0[:, None] + np.zeros(lanes) if lanes else system.x0
+        return cls(0, SETTLED if settled else 0, np.zeros(lanes), x, system.P0)
+
+    @classmethod
+    def unpacked(cls, vector: Array, kind: Kind) -> tuple["Progress", Array]:
+        n, records = kind.n, math.prod(kind.lanes)
+        x, P = 2 + records, 2 + records + n * records
+        end, loglik = P + n * n, vector[2:x] if kind.lanes else vector[2]
+        own = vector[x:P].reshape(n, *kind.lanes), vector[P:end].reshape(n, n)
+        return cls(vector[0], vector[1], loglik, *own), vector[end:]
 
 
 @functools.cache
@@ -50,11 +71,6 @@ def forward_pass(kind: Kind, wanted: Callable | None) -> Callable:
     return waited_for(as_kernel(lambda vector: Filter(kind, wanted, vector).run(), kind, wanted is filled))
 
 
-def filter_moments(n: int, rows: Array, cov: Any, P: Any) -> list[Any]:
-    """What `filtered` gives, from the rows and each sample's matrices."""
-    return [rows[:, :n], cov, rows[:, n : 2 * n], P, rows[:, 2 * n : -1]]
-
-
 def slot_size(kind: Kind, wanted: Callable) -> int:
     n, m = kind.n, kind.m
     return 2 * n * n if wanted is filtered else n * n + m * n + m * (m if wanted is filled else n)
@@ -68,11 +84,11 @@ def room_for(samples: int, kind: Kind, wanted: Callable) -> int:
 class Filter:
     def __init__(self, kind: Kind, wanted: Callable | None, vector: Array) -> None:
         self.kind, self.n, self.m, self.wanted = kind, kind.n, kind.m, wanted
-        start, rest = Progress.unpacked(vector, kind.n)
+        start, rest = Progress.unpacked(vector, kind)
         self.start = start._replace(left=start.left.astype(int))
         self.doubt, rest = Doubt.unpacked(rest, kind)
         self.system, rest = unpacked_system(rest, kind)
-        self.z = rest.reshape(-1, kind.m + kind.r)
+        self.z = rest.reshape(-1, kind.m + kind.r, *kind.lanes)
         self.samples = jnp.minimum(self.start.left, len(self.z))
         self.update = functools.partial(wide_update if kind.wide else dense_update, self.system, wanted is filtered)
         self.times_theta = times(self.system.theta.T)
@@ -85,12 +101,12 @@ class Filter:
         return packed(state.progress, doubt), state.rows, state.slots, responses
 
     def blank_state(self) -> State:
-        n, m, (samples, channels) = self.n, self.m, self.z.shape
+        n, m, (samples, channels, *lanes) = self.n, self.m, self.z.shape
         if not self.wanted:
             return State(self.start)
         width = 2 * n + m + 1 if self.wanted is filtered else n + m + 2 + channels * (self.wanted is filled)
         slots = room_for(samples, self.kind, self.wanted), slot_size(self.kind, self.wanted)
-        return State(self.start, 0, jnp.zeros((samples, width)), jnp.zeros(slots))
+        return State(self.start, 0, jnp.zeros((samples, width, *lanes)), jnp.zeros(slots))
 
     def at(self, state: State) -> Array:
         return self.start.left - state.progress.left
@@ -99,7 +115,7 @@ class Filter:
         return (self.at(state) < self.samples) & state.has_room()
 
     def seen(self, k: Array) -> Array:
-        return ~jnp.isnan(row(self.z, k)[: self.m])
+        return ~jnp.isnan(shared(row(self.z, k))[: self.m])
 
     def turn(self, state: State) -> State:
         _, run, _, _, P = state.progress
@@ -126,8 +142,8 @@ class Filter:
         def step(now: tuple) -> tuple:
             k, x, loglik, rows = now
             x_next, e, weighted, vectors = self.sample(k, x, update, repeats | (k > first))
-            rows = with_entries(rows, k, [jnp.hstack([*vectors, state.slot])] if self.wanted else [])
-            return k + 1, x_next, loglik - (cost + (weighted * e).sum()) / 2, rows
+            rows = with_row(rows, k, [*vectors, state.slot]) if self.wanted else None
+            return k + 1, x_next, loglik - (cost + (weighted * e).sum(0)) / 2, rows
 
         def shares_gain(now: tuple) -> Array:
             return (now[0] == first) | (settled & (now[0] < self.samples) & self.seen(now[0]).all())
@@ -139,7 +155,7 @@ class Filter:
         z = row(self.z, k)
         y, u = jnp.split(z, [self.m])
         x_next, y_expected = jnp.split(self.times_theta(jnp.concatenate([x, u])), [self.n])
-        e = jnp.where(update.seen, y - y_expected, 0.0)
+        e = jnp.where(jnp.isnan(y), 0.0, y - y_expected)
         push, weighted, correction = update.respond(e)
         if self.wanted is filtered:
             return x_next + push, e, weighted, [x + correction, x, y - y_expected]
@@ -168,11 +184,11 @@ class Filter:
         if self.wanted is filtered:
             mean, cov = doubt.added_to(vectors[0], matrices[0], response - product(reach, update.correction))
             x, P = before.added_to(x, P, response)
-            vectors, matrices = [mean, x, vectors[2] - before.shift @ reach], [cov, P]
+            vectors, matrices = [mean, x, vectors[2] - onto(before.shift, reach)], [cov, P]
         elif self.wanted:
             responses = with_entries(responses, slot, [response])
         if self.wanted:
-            rows, slots = with_entries(rows, k, [jnp.hstack([*vectors, slot])]), with_entries(slots, slot, matrices)
+            rows, slots = with_row(rows, k, [*vectors, slot]), with_entries(slots, slot, matrices)
         doubt = doubt._replace(response=moved - product(reach, update.Kt))
         doubt = doubt._replace(apart=(doubt.apart - 1) * doubt.exceeds(update.following))
         progress = Progress(left - 1, run, loglik - (update.constant_cost + cost) / 2, x_next, update.following)

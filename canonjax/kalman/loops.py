@@ -13,7 +13,6 @@ from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.system import Gain, System, predict
-from canonjax.kalman.wide import predict_wide
 from canonjax.linalg import invert_positive, mm, symmetric
 
 # Tuning: the most rows for which packing, and products written as sums, pay.
@@ -54,10 +53,6 @@ def _packed_gains(system: System, P0: Array, seen: Array) -> Gain:
     return Gain(P, K, system.F - mm(K, system.H), weight, logdet)
 
 
-def _wide_gains(system: System, P0: Array, seen: Array) -> Gain:
-    return lax.scan(lambda P, seen_now: predict_wide(system, P, seen_now)[1::-1], P0, seen)[1]
-
-
 def _product(a: Array, b: Array) -> Array:
     return (a[:, :, None] * b).sum(1)
 
@@ -84,8 +79,3 @@ def _adjoints(A: Array, slopes: Array, information: Array) -> tuple[Array, Array
 
 
 SEQUENTIAL = Scans(_gains, _means, _adjoints)
-_WIDE = SEQUENTIAL._replace(gains=_wide_gains)
-
-
-def scans_for(wide: bool) -> Scans:
-    return _WIDE if wide else SEQUENTIAL

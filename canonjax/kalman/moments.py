@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canonjax.arrays import Array
+from canonjax.kalman.passes import shared
 
 # Covariances are copied to their samples only on demand if there are at least this many samples to each slot.
 _FEWEST_REPEATS = 16
@@ -19,21 +20,18 @@ class _Part(NamedTuple):
 
 
 class Moments:
-    """`shape` is a slot's: (matrices, size, size)."""
+    """`rows` is to hold one for each sample, and `shape` is a slot's: (matrices, size, size)."""
 
-    def __init__(self, length: int, shape: tuple[int, int, int]) -> None:
-        self.length, self.shape, self.spare_slots = length, shape, length // _FEWEST_REPEATS
-        self.rows: Any = None
+    def __init__(self, rows: np.ndarray, shape: tuple[int, int, int]) -> None:
+        self.rows, self.length, self.shape, self.spare_slots = rows, len(rows), shape, len(rows) // _FEWEST_REPEATS
         self.block: Any = None
         self.put_off: list[_Part] = []
 
     def add(self, span: range, rows: np.ndarray, slots: Array) -> None:
         """The tables' first rows are of these samples."""
-        with _LOCK:
-            if self.rows is None:
-                self.rows = np.empty((self.length, rows.shape[1]))
+        copy_rows(self.rows, span, rows)
         samples = slice(span.start, span.stop)
-        self.rows[samples], numbers = rows[: len(span)], self.rows[samples, -1]
+        numbers = shared(self.rows[samples, -1])
         slots = np.asarray(slots)[: int(max(numbers[0], numbers[-1])) + 1].reshape(-1, *self.shape)
         with _LOCK:
             self.spare_slots -= len(slots)
@@ -84,6 +82,10 @@ class Repeats(NamedTuple):
         for samples, numbers, slots in self.moments.put_off:
             _spread(np.diagonal(slots[:, self.matrix], 0, 1, 2), numbers, found[samples])
         return found[: self.length]
+
+
+def copy_rows(target: np.ndarray, span: range, rows: np.ndarray, _slots: Any = None) -> None:
+    target[span.start : span.stop] = rows[: len(span)]
 
 
 def written(moment: Any) -> Any:

@@ -4,6 +4,9 @@ Each turn of a pass works out the covariances at a sample, and then moves the me
 them: that one alone, or all up to the next gap once they have settled. Vectors are returned in a row for each sample,
 and matrices in a slot for each turn. A row's last entry is its slot, and a pass stops early when its slots are full.
 
+Records with the same gaps share all the covariances, so they may go side by side in lanes. Every vector, row and
+log-likelihood then has one more axis, the last, which fills the vector registers however few the states are.
+
 A pass's small arguments and results travel packed in one vector, as each array in a call costs microseconds.
 """
 
@@ -12,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -21,6 +25,7 @@ from canonjax.kalman.products import BAND, entrywise, product
 from canonjax.kalman.system import System
 
 LONGEST_PIECE = 4096
+FEWEST_IN_LANES = 4
 
 
 class Kind(NamedTuple):
@@ -31,6 +36,7 @@ class Kind(NamedTuple):
     r: int
     wide: bool  # see `wide.is_wide`
     doubtful: bool  # whether a `Doubt` is carried
+    lanes: tuple[int, ...] = ()  # the shape of the records side by side: one number, or none for a record alone
 
 
 class State(NamedTuple):
@@ -52,6 +58,17 @@ def with_entries(table: Array, k: Array, parts: Sequence[Any]) -> Array:
         table = lax.dynamic_update_slice(table, part.reshape(1, -1), (k, column), allow_negative_indices=False)
         column += part.size
     return table
+
+
+def with_row(rows: Array, k: Array, parts: Sequence[Any]) -> Array:
+    """The rows with these vectors, and numbers that the lanes share, end to end in row k."""
+    parts = [part if jnp.ndim(part) else jnp.full((1, *rows.shape[2:]), part, float) for part in parts]
+    return lax.dynamic_update_index_in_dim(rows, jnp.concatenate(parts), k, 0, allow_negative_indices=False)
+
+
+def shared(vector: Array) -> Array:
+    """Of a vector that is the same in every lane."""
+    return vector if vector.ndim == 1 else vector[:, 0]
 
 
 def as_kernel(function: Callable, kind: Kind, squares_outputs: bool) -> Callable:

@@ -1,12 +1,15 @@
 """One record of traced numbers, taken through the passes piece by piece inside the caller's compiled code.
 
 It cannot be differentiated or batched. Fresh memory costs more than the arithmetic, so the forward pass's tables are
-not kept: the way back works each piece's out again.
+not kept: the way back works each piece's out again. Lanes are the last axis of y and u, and the first of the results.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -14,22 +17,25 @@ from canonjax.arrays import Array
 from canonjax.kalman.backward_pass import Adjoint, Smoother, last_adjoint
 from canonjax.kalman.doubt import Doubt
 from canonjax.kalman.first_state import FirstState, after_shift
-from canonjax.kalman.forward_pass import Filter, Progress, filter_moments, room_for
+from canonjax.kalman.forward_pass import Filter, Progress, room_for
 from canonjax.kalman.kernel import row
-from canonjax.kalman.passes import LONGEST_PIECE, Kind, as_kernel, packed
+from canonjax.kalman.passes import LONGEST_PIECE, Kind, as_kernel, packed, shared
 from canonjax.kalman.roots import root
 from canonjax.kalman.segment import Segment, Solution, filled, filtered, smoothed
-from canonjax.kalman.smoothers import SMOOTHERS, Slopes
+from canonjax.kalman.smoothers import SMOOTHERS, Slopes, laid_out, table_shapes
 from canonjax.kalman.system import System
+
+# Tuning: the most numbers in a vector of states and outputs, over all of a piece's samples and lanes.
+_ROW_NUMBERS = 1 << 18
+_SHORTEST_PIECE = 16
 
 
 class Scored(NamedTuple):
     loglik: Array
     moments: Array  # the expected sum of g g', as in `estep.expectation`
-    s: Array  # rows of the slopes in the noises, and of the predicted states: zero past the record's end
-    x: Array
     first: FirstState
     doubt: Array  # the factor by which a first state that the record leaves undetermined magnifies the rounding
+    s: Array  # rows of the slopes in the noises: zero past the record's end
 
 
 class Feed(NamedTuple):
@@ -40,46 +46,59 @@ class Feed(NamedTuple):
     room: int  # the most pieces
     count: Array  # those in use
     length: Array
+    lanes: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, system: System, data: Segment, wanted: Callable | None) -> "Feed":
-        count = -(-len(data.y) // room_for(LONGEST_PIECE, kind_of(system), wanted)) if wanted else 1
-        size, z = -(-len(data.y) // count), jnp.hstack([jnp.where(data.seen, data.y, jnp.nan), data.u])
-        z = jnp.pad(z, ((0, count * size - len(z)), (0, 0))).reshape(count, size, -1)
-        return cls(lambda piece: row(z, piece), size, count, count, data.length)
+        N, lanes, count = len(data.y), data.y.shape[2:], 1
+        if wanted:
+            longest = max(_ROW_NUMBERS // (len(system.noise) * math.prod(lanes)), _SHORTEST_PIECE)
+            count = -(-N // room_for(min(longest, LONGEST_PIECE), kind_of(system), wanted))
+        size, z = -(-N // count), jnp.hstack([jnp.where(data.seen.T, data.y.T, jnp.nan).T, data.u])
+        z = jnp.concatenate([z, jnp.zeros((count * size - N, *z.shape[1:]))]).reshape(count, size, *z.shape[1:])
+        return cls(lambda piece: row(z, piece), size, count, count, data.length, lanes)
+
+    def blank_rows(self, width: int) -> Array:
+        return jnp.zeros((self.room * self.size, width, *self.lanes))
+
+    def lanes_first(self, array: Array) -> Array:
+        return jnp.moveaxis(array, -1, 0) if self.lanes else array
+
+    def for_each_lane(self, array: Array) -> Array:
+        return jnp.broadcast_to(array, self.lanes + array.shape)
 
 
-def kind_of(system: System) -> Kind:
+def kind_of(system: System, lanes: tuple[int, ...] = ()) -> Kind:
     m, r = system.D.shape
-    return Kind(system.order, m, r, False, system.widening is not None)
+    return Kind(system.order, m, r, False, system.widening is not None, lanes)
 
 
-def solution_by_pieces(system: System, data: Segment, wanted: Callable | None, length: int) -> Solution:
-    """With P0 filled in. The moments have `length` rows, and the smoother's `lag_cov` one fewer."""
-    (m, n), pieces = system.H.shape, _Pieces(system, Feed.of(system, data, wanted), wanted)
+def solution_by_pieces(system: System, data: Segment, wanted: Callable | None) -> Solution:
+    """With P0 filled in. The moments lack the segment's spare sample, and the smoother's `lag_cov` one more."""
+    feed, length, moments = Feed.of(system, data, wanted), len(data.y) - 1, []
+    pieces = _Pieces(system, feed, wanted)
     if not wanted:
-        ending, moments = pieces.forward(lambda *_: None, None)[0], []
-    elif wanted is filtered:
-        blank = pieces.blank_rows(2 * n + m), [jnp.zeros((length, n, n))] * 2
-        ending, (rows, (cov, P)) = pieces.forward(_keep, blank)
-        moments = filter_moments(n, rows[:length], cov, P)
+        ending = pieces.forward(lambda *_: None, None)[0]
     else:
-        width, (count, *shape) = SMOOTHERS[wanted].shapes(n, m)
-        blank = pieces.blank_rows(width), [jnp.zeros((length - (wanted is smoothed) * i, *shape)) for i in range(count)]
-        ending, _, (rows, matrices) = pieces.there_and_back(SMOOTHERS[wanted], _keep, blank)
-        moments = [rows[:length, :-1], *matrices]
-    return Solution(ending.loglik, ending.x, ending.P, moments)
+        width, (count, *shape) = table_shapes(pieces.kind, wanted)
+        blank = feed.blank_rows(width), [jnp.zeros((length - (wanted is smoothed) * i, *shape)) for i in range(count)]
+        if wanted is filtered:
+            ending, (rows, matrices) = pieces.forward(_keep, blank)
+        else:
+            ending, _, (rows, matrices) = pieces.there_and_back(SMOOTHERS[wanted], _keep, blank)
+        moments = laid_out(pieces.kind, wanted, feed.lanes_first(rows[:length]), [*map(feed.for_each_lane, matrices)])
+    return Solution(ending.loglik, ending.x.T, feed.for_each_lane(ending.P), moments)
 
 
 def scored_by_pieces(system: System, data: Segment) -> Scored:
     """With P0 filled in."""
-    (m, n), feed = system.H.shape, Feed.of(system, data, filled)
+    feed = Feed.of(system, data, filled)
 
     def keep(kept: Array, first: Array, count: Array, s: Array, x: Array) -> Array:
-        return lax.dynamic_update_slice(kept, jnp.hstack([s, x]), (first, 0))
+        return lax.dynamic_update_slice_in_dim(kept, s, first, 0)
 
-    loglik, moments, first, doubt, rows = scored_from(system, feed, keep, jnp.zeros((feed.room * feed.size, 2 * n + m)))
-    return Scored(loglik, moments, rows[: len(data.y), :-n], rows[: len(data.y), -n:], first, doubt)
+    *found, s = scored_from(system, feed, keep, feed.blank_rows(len(system.noise)))
+    return Scored(*found, s=feed.lanes_first(s[: len(data.y)]))  # type: ignore[misc]
 
 
 def scored_from(system: System, feed: Feed, take: Callable, kept: Any, as_kernels: bool = False) -> tuple:
@@ -92,19 +111,21 @@ def scored_from(system: System, feed: Feed, take: Callable, kept: Any, as_kernel
 
     def add(kept: tuple, first: Array, count: Array, rows: Array, slots: Array) -> tuple:
         inside = jnp.arange(len(rows)) < count
-        uses = jnp.zeros(len(slots)).at[rows[:, -1].astype(int)].add(inside)
-        g = jnp.hstack([rows[:, : -n - 1], feed.rows(first // feed.size)[:, m:] * inside[:, None]])
+        uses = jnp.zeros(len(slots)).at[shared(rows[:, -1]).astype(int)].add(inside)
+        g = jnp.hstack([rows[:, : -n - 1], (feed.rows(first // feed.size)[:, m:].T * inside).T])
+        g = feed.lanes_first(g)
         taken = take(kept[2], first, count, rows[:, : n + m], rows[:, -n - 1 : -1])
-        return kept[0] + uses @ slots, kept[1] + g.T @ g, taken
+        return kept[0] + uses @ slots, kept[1] + g.mT @ g, taken
 
     def unless_idle(kept: tuple, first: Array, count: Array, *tables: Array) -> tuple:
         return lax.cond(count > 0, lambda: add(kept, first, count, *tables), lambda: kept)
 
-    blank = jnp.zeros(shape).ravel(), jnp.zeros((2 * n + m + r,) * 2), kept
+    blank = jnp.zeros(shape).ravel(), jnp.zeros(feed.lanes + (2 * n + m + r,) * 2), kept
     ending, adjoint, (total, moments, kept) = pieces.there_and_back(Slopes, unless_idle, blank)
-    first = after_shift(adjoint.r, adjoint.W, system.widening)
+    first = functools.partial(after_shift, W=adjoint.W, widening=system.widening)
+    first = (jax.vmap(first, -1) if feed.lanes else first)(adjoint.r)
     moments += jnp.pad(total.reshape(shape), (0, r))
-    return ending.loglik, moments, first, jnp.abs(first.cov * adjoint.W).sum(), kept
+    return ending.loglik, moments, first, jnp.abs(first.cov * adjoint.W).sum((-2, -1)), kept
 
 
 def _keep(kept: tuple[Array, list[Array]], first: Array, count: Array, rows: Array, slots: Array) -> tuple:
@@ -112,29 +133,26 @@ def _keep(kept: tuple[Array, list[Array]], first: Array, count: Array, rows: Arr
 
     def written(i: int, matrices: Array) -> Array:
         def write(k: Array, matrices: Array) -> Array:
-            slot = row(slots, row(rows, k)[-1].astype(int)).reshape(-1, *matrices.shape[1:])
+            slot = row(slots, shared(row(rows, k))[-1].astype(int)).reshape(-1, *matrices.shape[1:])
             return lax.dynamic_update_slice(matrices, slot[i, None], (first + k, 0, 0), allow_negative_indices=False)
 
         fitting = jnp.minimum(count, len(matrices) - first)
         return lax.fori_loop(0, fitting, write, matrices) if len(matrices) else matrices
 
-    return lax.dynamic_update_slice(kept[0], rows, (first, 0)), [written(*pair) for pair in enumerate(kept[1])]
+    return lax.dynamic_update_slice_in_dim(kept[0], rows, first, 0), [written(*pair) for pair in enumerate(kept[1])]
 
 
 class _Pieces:
     """`take(kept, a piece's first sample, its count of samples, its rows, its slots)` gives the next `kept`."""
 
     def __init__(self, system: System, feed: Feed, wanted: Callable | None, as_kernels: bool = False) -> None:
-        self.kind, self.wanted = kind_of(system), wanted
-        self.rows, self.size, self.room, self.count, self.length = feed
+        self.kind, self.wanted = kind_of(system, feed.lanes), wanted
+        self.rows, self.size, self.room, self.count, self.length, lanes = feed
         self.marked = (lambda run: as_kernel(run, self.kind, True)) if as_kernels else lambda run: run
         self.matrices, doubt = packed(system.theta, system.noise), None
         if system.widening is not None:
-            doubt = Doubt.of(system, root(system.widening))._replace(apart=self.length * system.widening.any())
-        self.first = packed(Progress(0, 0, 0.0, system.x0, system.P0), doubt)
-
-    def blank_rows(self, width: int) -> Array:
-        return jnp.zeros((self.count * self.size, width + 1))
+            doubt = Doubt.of(system, root(system.widening), lanes)._replace(apart=self.length * system.widening.any())
+        self.first = packed(Progress.first(system, False, lanes), doubt)
 
     def samples_in(self, piece: Array) -> Array:
         return jnp.clip(self.length - piece * self.size, 0, self.size)
@@ -149,22 +167,22 @@ class _Pieces:
             return state, take(now[1], piece * self.size, self.samples_in(piece), rows, slots)
 
         state, kept = lax.fori_loop(0, self.count, step, (self.first, kept))
-        return Progress.unpacked(state, self.kind.n)[0], kept
+        return Progress.unpacked(state, self.kind)[0], kept
 
     def there_and_back(self, smoother: type[Smoother], take: Callable, kept: Any) -> tuple[Progress, Adjoint, Any]:
         """One loop goes both ways, so that the filter is compiled once. On the way out the smoother idles."""
-        n, last = self.kind.n, self.count - 1
-        smooth = self.marked(lambda *arguments: smoother(self.kind, *arguments).run())
+        kind, last = self.kind, self.count - 1
+        smooth = self.marked(lambda *arguments: smoother(kind, *arguments).run())
 
         def step(turn: Array, now: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
             (states, later, kept), piece = now, last - jnp.abs(turn)
             state, *tables = self.filter(piece, row(states, piece))
-            later = jnp.where(turn > 0, later, packed(last_adjoint(n), Progress.unpacked(state, n)[1]))
+            later = jnp.where(turn > 0, later, packed(last_adjoint(kind), Progress.unpacked(state, kind)[1]))
             first, count = piece * self.size, self.samples_in(piece) * (turn >= 0)
             later, rows, slots = smooth(packed(count, first, later[2:], self.matrices), *tables)
             return states.at[piece + 1].set(state), later, take(kept, first, count, rows, slots)
 
         states = jnp.zeros((self.room + 1, len(self.first))).at[0].set(self.first)
-        blank = packed(last_adjoint(n), Progress.unpacked(self.first, n)[1])
+        blank = packed(last_adjoint(kind), Progress.unpacked(self.first, kind)[1])
         states, adjoint, kept = lax.fori_loop(-last, last + 1, step, (states, blank, kept))
-        return Progress.unpacked(states[self.count], n)[0], Adjoint.unpacked(adjoint, n)[0], kept
+        return Progress.unpacked(states[self.count], kind)[0], Adjoint.unpacked(adjoint, kind)[0], kept

@@ -30,12 +30,19 @@ class Start(NamedTuple):
     progress: np.ndarray  # packed [progress, doubt], as the forward pass takes them
     matrices: np.ndarray  # packed [theta, noise]
 
+    def in_lanes(self, count: int) -> "Start":
+        progress, rest = Progress.unpacked(self.progress, self.kind)
+        doubt, kind = Doubt.unpacked(rest, self.kind)[0], self.kind._replace(lanes=(count,))
+        progress = Progress.first(self.system, progress.run == SETTLED, kind.lanes)
+        doubt = doubt and Doubt.of(self.system, doubt.root.T, kind.lanes)
+        return Start(self.system, kind, packed(progress, doubt), self.matrices)
+
     def with_doubt_for(self, samples: int) -> np.ndarray:
         """`progress`, with a doubt that may stay apart for this many samples."""
         if not self.kind.doubtful:
             return self.progress
         progress = self.progress.copy()
-        Progress.unpacked(progress, self.kind.n)[1][0] = samples  # `Doubt.apart`
+        Progress.unpacked(progress, self.kind)[1][0] = samples  # `Doubt.apart`
         return progress
 
 
@@ -74,10 +81,10 @@ def known_start(system: System) -> Start:
     if system.widening is not None:
         P0, widening, widening_root = np.asarray(_split_prior(system)[0])
         system = system._replace(P0=P0, widening=widening if widening.any() else None)
-        doubt = None if system.widening is None else Doubt.of(system, widening_root)
+        doubt = None if system.widening is None else Doubt.of(system, widening_root, ())
     m, r = system.D.shape
     kind = Kind(system.order, m, r, is_wide(system), doubt is not None)
-    progress = Progress(0, SETTLED if settled else 0, 0.0, system.x0, system.P0)
+    progress = Progress.first(system, settled, ())
     return Start(system, kind, packed(progress, doubt), packed(system.theta, system.noise))
 
 

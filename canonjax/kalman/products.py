@@ -42,9 +42,14 @@ def symmetric_sum(base: Array, added: Sequence[Array] = (), taken: Sequence[Arra
 
 def times(matrix: Array) -> Callable[[Array], Array]:
     """The map from v to v @ matrix, for use in a loop. XLA takes columns past a multiple of eight one by one."""
-    width = matrix.shape[1]
+    width, transposed = matrix.shape[1], _formed(matrix.T)
     padded = _formed(jnp.pad(matrix, ((0, 0), (0, -width % 8 if width > 4 else 0))))
-    return lambda vector: (vector @ padded)[:width]
+    return lambda vector: (vector @ padded)[:width] if vector.ndim == 1 else product(transposed, vector)
+
+
+def onto(vector: Array, matrix: Array) -> Array:
+    """vector @ matrix. Here and in `times` there may be a vector in each column."""
+    return vector @ matrix if vector.ndim == 1 else product(matrix.T, vector)
 
 
 def entrywise(function: Callable, *matrices: Array) -> Array:

@@ -16,18 +16,31 @@ _SHORTEST_LEG = 400
 _LEAST_WORK = 3e7
 _MOST_LEGS = 16  # they share the interpreter between pieces
 _RUN_UP = 96, 4096
+_SETTLING = 40  # samples, as a rule
 # The shares of a standard deviation, and of a variance, by which a guess may be off.
 _MEAN, _COV = 1e-11, 1e-12
 
 
 def legs_of(y: np.ndarray, kind: Kind) -> list[range]:
-    N, size = len(y), kind.n + kind.m
+    N = len(y)
     if N < 2 * _SHORTEST_LEG:
         return [range(N)]
-    has_gaps = np.isnan(y[:: N // 256]).any()
-    work = N * (100 + size**2 / 2 + has_gaps * (300 + kind.n * size**2 / 2))
-    count = int(min(work / _LEAST_WORK, N / _SHORTEST_LEG, _MOST_LEGS))
+    count = int(min(_work(y, kind) / _LEAST_WORK, N / _SHORTEST_LEG, _MOST_LEGS))
     return split(range(N), N, min(count, free_threads())) if count > 1 else [range(N)]
+
+
+def repays_threads(calls: int, y: np.ndarray, kind: Kind) -> bool:
+    """Whether so many records like this one do. A short call is mostly Python, which threads cannot share."""
+    work = _work(y, kind)
+    return work > _LEAST_WORK / 20 and calls * work > 2 * _LEAST_WORK
+
+
+def _work(y: np.ndarray, kind: Kind) -> float:
+    """In tenths of a nanosecond, roughly."""
+    N, size = len(y), kind.n + kind.m
+    unsettled = N if np.isnan(y[:: max(N // 256, 1)]).any() else min(N, _SETTLING)
+    means = 100 + size**2 / 2 + sum(kind.lanes) * (5 + size * (size + 8) / 4)
+    return N * means + unsettled * (300 + kind.n * size**2 / 2)
 
 
 def run_up(leg: range) -> int:
@@ -59,5 +72,5 @@ def relay(
 def agree(truth: Sequence[np.ndarray], guess: Sequence[np.ndarray], floor: np.ndarray | float) -> bool:
     """Whether two (mean, covariance) differ only by rounding. `floor` is added to the variances to judge that."""
     (mean, cov), scale = truth, np.sqrt(np.abs(truth[1].diagonal()) + floor)
-    same_mean = np.abs(mean - guess[0]) <= _MEAN * scale + 1e-14 * np.abs(mean)
+    same_mean = np.abs(mean - guess[0]).T <= _MEAN * scale + 1e-14 * np.abs(mean).T
     return bool(same_mean.all() and (np.abs(cov - guess[1]) <= _COV * scale * scale[:, None]).all())

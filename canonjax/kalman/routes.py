@@ -1,11 +1,10 @@
 """Which way records take through the recursions.
 
-For those under jit, vmap or grad see `traced`. Known numbers go as a stream, or in batches if many are short.
+For those under jit, vmap or grad see `traced`. Known numbers go as a stream: see `stream` and `collection`.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator
-from operator import itemgetter
 from typing import Any
 
 import jax
@@ -14,25 +13,19 @@ import numpy as np
 
 from canonjax.arrays import Array, is_traced, namespace
 from canonjax.devices import on_host, platform
-from canonjax.kalman.faults import require_finite
-from canonjax.kalman.loops import SEQUENTIAL, scans_for
-from canonjax.kalman.moments import written
+from canonjax.kalman.collection import as_stack, streamed_each
+from canonjax.kalman.loops import SEQUENTIAL
 from canonjax.kalman.observed import Observed, parts_of, per_model
 from canonjax.kalman.parallel import PARALLEL
 from canonjax.kalman.parallel_stream import in_segments
-from canonjax.kalman.prior import Start, known_start
+from canonjax.kalman.prior import known_start
 from canonjax.kalman.segment import Segment, Solution
 from canonjax.kalman.stream import streamed
 from canonjax.kalman.system import System
-from canonjax.kalman.traced import by_passes, by_scans, loglik_by_passes, scanned
+from canonjax.kalman.traced import by_passes, by_scans, loglik_by_passes, suits_scans
 
-# Records go in batches if at least this many are of about one length, and no longer than this.
+# On a GPU, fewer traced records than this go by the parallel-in-time recursions.
 _MANY = 8
-_SHORT = 512
-# Samples times (states + outputs)^2 in one batch.
-_BATCH = 1 << 20
-# Tuning: the most states and outputs for which scans beat the passes, if gaps are many or if that cannot be known.
-_TINY_WITH_GAPS, _TINY = 10, 4
 
 _start_of = per_model(lambda model: known_start(parts_of(model).system))
 
@@ -56,9 +49,12 @@ def solve(
     # Known numbers stay known inside the user's jit.
     with jax.core.eval_context(), contextlib.nullcontext() if parallel else on_host():
         start = _start_of(observed.model)
-        if several:
-            return _joined(observed.y, list(_known_parts(start, observed, wanted, bool(parallel))))
-        return (in_segments if parallel else streamed)(start, observed.y[0], observed.u[0], wanted)
+        if not several:
+            return (in_segments if parallel else streamed)(start, observed.y[0], observed.u[0], wanted)
+        if not parallel:
+            return _joined(observed.y, streamed_each(start, observed.y, observed.u, wanted))
+        each = (as_stack(in_segments(start, y, u, wanted)) for y, u in zip(observed.y, observed.u, strict=True))
+        return _joined(observed.y, [([i], solution) for i, solution in enumerate(each)])
 
 
 def _joined(y: Any, parts: list[tuple[Any, Solution]]) -> Solution:
@@ -73,7 +69,12 @@ def _joined(y: Any, parts: list[tuple[Any, Solution]]) -> Solution:
 def _gather(y: Any, rows: list[Any], parts: tuple[Array, ...]) -> Any:
     """The parts' records, in y's order and kind of collection."""
     if not isinstance(y, list):
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if len(parts) == 1:
+            return parts[0]
+        whole = np.empty((len(y), *parts[0].shape[1:]))
+        for numbers, part in zip(rows, parts, strict=True):
+            whole[numbers] = part
+        return whole
     records = {
         i: values for numbers, part in zip(rows, parts, strict=True) for i, values in zip(numbers, part, strict=True)
     }
@@ -87,47 +88,27 @@ def _by_length(y: Any) -> dict[int, np.ndarray]:
     return {size: np.flatnonzero(sizes == size) for size in set(sizes.tolist())}
 
 
-def _known_parts(
-    start: Start, observed: Observed, wanted: Callable | None, parallel: bool
-) -> Iterator[tuple[Any, Solution]]:
-    alone = in_segments if parallel else streamed
-    for size, rows in _by_length(observed.y).items() if len(observed.y) >= _MANY else [(0, np.arange(len(observed.y)))]:
-        if len(rows) < _MANY or size > _SHORT or parallel:
-            for i in rows:
-                loglik, x, P, moments = alone(start, observed.y[i], observed.u[i], wanted)
-                yield [i], Solution(loglik, x[None], P[None], [written(part)[None] for part in moments])
-            continue
-        fitting = max(_BATCH // (size * len(start.system.noise) ** 2), 1)
-        count = min(fitting, next(count for count in (16, 128, 1024) if count == 1024 or len(rows) <= 3 * count))
-        for batch in np.split(rows, range(count, len(rows), count)):
-            data = _segments(observed, np.resize(batch, count), size)
-            solution = scanned(start.system, data, wanted, scans_for(start.kind.wide))
-            loglik, x, P, moments = jax.tree.map(itemgetter(slice(len(batch))), jax.tree.map(np.asarray, solution))
-            require_finite(loglik.sum(), start.system)
-            yield batch, Solution(loglik.sum(), x, P, [part[:, : data.length.max()] for part in moments])
-
-
 def _traced_parts(
     observed: Observed, wanted: Callable | None, parallel: bool, predicts: bool
 ) -> Iterator[tuple[Any, Solution]]:
-    system = parts_of(observed.model).system
-    for size, rows in _by_length(observed.y).items():
+    parts = parts_of(observed.model)
+    for rows in _by_length(observed.y).values():
         longest = max(len(observed.y[i]) for i in rows) if isinstance(observed.y, list) else observed.y.shape[1]
-        data, batch = _segments(observed, rows, longest + 1), len(rows) >= _MANY and size <= _SHORT
-        if parallel or batch or platform() != "cpu" or _is_tiny(system, data):
-            solution = by_scans(system, data, wanted, PARALLEL if parallel else SEQUENTIAL)
-        elif wanted or predicts:
-            solution = by_passes(system, data, wanted)
+        data = _segments(observed, rows, longest + 1)
+        if parallel or platform() != "cpu":
+            solution = by_scans(parts.system, data, wanted, PARALLEL if parallel else SEQUENTIAL)
         else:
-            nothing = np.empty((len(rows), 0))
-            solution = Solution(loglik_by_passes(system, data), nothing, nothing, [])
+            solution = _on_cpu(parts.system, data, wanted, predicts)
         yield rows, solution._replace(loglik=solution.loglik.sum())
 
 
-def _is_tiny(system: System, data: Segment) -> bool:
-    if is_traced(data.seen):
-        return len(system.noise) <= _TINY
-    return len(system.noise) <= _TINY_WITH_GAPS and data.seen.all(-1).mean() < 0.99
+def _on_cpu(system: System, data: Segment, wanted: Callable | None, predicts: bool) -> Solution:
+    scanned = suits_scans(system, data.seen)
+    scanned = None if is_traced(scanned) else bool(scanned)
+    if wanted or predicts:
+        return by_passes(system, data, wanted, scanned)
+    nothing = np.empty((len(data.y), 0))
+    return Solution(loglik_by_passes(system, data, scanned), nothing, nothing, [])
 
 
 def _segments(observed: Observed, rows: np.ndarray, size: int) -> Segment:

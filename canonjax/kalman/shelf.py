@@ -3,6 +3,7 @@
 import numpy as np
 
 from canonjax.arrays import Array, shareable
+from canonjax.kalman.passes import shared
 
 # Tuning: the most numbers in one block of memory.
 _BLOCK_NUMBERS = 1 << 23
@@ -21,7 +22,7 @@ class Shelf:
         if responses is not None and self.pieces and not np.asarray(responses)[0].any():
             responses = self.pieces[-1][-1]  # the doubt has joined P, so any will do
         if span.stop < self.leg.stop:
-            used, copies = int(rows[len(span) - 1, -1]) + 1, 4 * len(self.leg) // len(span)
+            used, copies = int(shared(rows[len(span) - 1])[-1]) + 1, 4 * len(self.leg) // len(span)
             rows, slots = self._copy(rows, len(span), copies), self._copy(np.asarray(slots), used, copies)
         self.pieces.append((span, rows, slots, responses))
 

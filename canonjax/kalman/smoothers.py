@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -9,9 +10,9 @@ from jax import lax
 from canonjax.arrays import Array
 from canonjax.compiling import waited_for
 from canonjax.kalman.backward_pass import Smoother, Step
-from canonjax.kalman.passes import Kind, as_kernel
-from canonjax.kalman.products import entrywise, product, symmetric_sum
-from canonjax.kalman.segment import filled, smoothed, unexplained
+from canonjax.kalman.passes import Kind, as_kernel, shared
+from canonjax.kalman.products import entrywise, onto, product, symmetric_sum
+from canonjax.kalman.segment import filled, filtered, smoothed, unexplained
 from canonjax.linalg import symmetric
 
 
@@ -44,7 +45,8 @@ class Outputs(Smoother):
 
     def vectors(self, k: Array, x: Array, mean: Array, slopes: Array) -> list[Array]:
         system, (y, u) = self.system, jnp.split(self.filter_row(k)[3], [self.m])
-        return [jnp.where(jnp.isnan(y), system.H @ mean + system.D @ u + system.noise[self.n :] @ slopes, y)]
+        expected = onto(jnp.concatenate([mean, u]), system.theta[self.n :].T) + onto(slopes, system.noise[self.n :].T)
+        return [jnp.where(jnp.isnan(y), expected, y)]
 
     def matrices(self, step: Step) -> list[Array]:
         cov = unexplained(self.system, step.P, step.Kt.T, step.weight, step.later.W)[0]
@@ -56,7 +58,7 @@ class Outputs(Smoother):
         return [self.in_gaps(step.k, symmetric_sum(self.matrices(step)[0], (errors.T, errors)))]
 
     def in_gaps(self, k: Array, cov: Array) -> Array:
-        missing = jnp.isnan(self.filter_row(k)[3][: self.m])
+        missing = jnp.isnan(shared(self.filter_row(k)[3])[: self.m])
         return jnp.where(missing[:, None] & missing, cov, 0.0)
 
 
@@ -76,11 +78,11 @@ class Slopes(Smoother):
         return [slopes, mean, x]
 
     def matrices(self, step: Step) -> list[Array]:
-        shared, own = product(step.Kt, step.later.W), -product(step.carried, step.P)
+        cross, own = product(step.Kt, step.later.W), -product(step.carried, step.P)
         outputs = -product(step.Kt, own) - product(step.weight_H, step.P)
         return [jnp.block([
-            [-step.later.W, shared.T, own],
-            [shared, -product(shared, step.Kt.T) - step.weight, outputs],
+            [-step.later.W, cross.T, own],
+            [cross, -product(cross, step.Kt.T) - step.weight, outputs],
             [own.T, outputs.T, _cov(step)],
         ])]  # fmt: skip
 
@@ -96,6 +98,21 @@ SMOOTHERS: dict[Callable, type[Smoother]] = {smoothed: States, filled: Outputs}
 def backward_pass(kind: Kind, wanted: Callable) -> Callable:
     smoother = SMOOTHERS[wanted]
     return waited_for(as_kernel(lambda *arguments: smoother(kind, *arguments).run(), kind, smoother.needs_weight))
+
+
+def table_shapes(kind: Kind, wanted: Callable) -> tuple[int, tuple[int, int, int]]:
+    """The length of a row and the shape of a slot, in the last pass for what is wanted."""
+    n, m = kind.n, kind.m
+    width, shape = (2 * n + m, (2, n, n)) if wanted is filtered else SMOOTHERS[wanted].shapes(n, m)
+    return width + 1, shape
+
+
+def laid_out(kind: Kind, wanted: Callable, rows: Array, matrices: list[Any]) -> list[Any]:
+    """What `wanted` gives, from those rows and from each of the slots' matrices at every sample."""
+    if wanted is not filtered:
+        return [rows[..., :-1], *matrices]
+    n, (cov, P) = kind.n, matrices
+    return [rows[..., :n], cov, rows[..., n : 2 * n], P, rows[..., 2 * n : -1]]
 
 
 def _cov(step: Step) -> Array:

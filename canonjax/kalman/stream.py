@@ -3,6 +3,7 @@
 Pieces have two fixed sizes, so a new length seldom compiles, and the likelihood needs no memory for each sample.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,59 +12,71 @@ import numpy as np
 from canonjax.kalman.backward_pass import Adjoint, last_adjoint
 from canonjax.kalman.doubt import Doubt
 from canonjax.kalman.faults import require_finite
-from canonjax.kalman.forward_pass import Progress, filter_moments, forward_pass
+from canonjax.kalman.forward_pass import Progress, forward_pass
 from canonjax.kalman.moments import Moments
-from canonjax.kalman.passes import LONGEST_PIECE, packed
+from canonjax.kalman.passes import LONGEST_PIECE, Kind, packed
 from canonjax.kalman.prior import Start
 from canonjax.kalman.relay import agree, legs_of, relay, run_up
-from canonjax.kalman.segment import Solution, filtered
+from canonjax.kalman.segment import Solution
 from canonjax.kalman.shelf import Shelf
-from canonjax.kalman.smoothers import SMOOTHERS, backward_pass
+from canonjax.kalman.smoothers import SMOOTHERS, backward_pass, laid_out, table_shapes
 from canonjax.parallel import first_call_alone, stop_if_cancelled
 
 # Tuning: a piece has enough work for a call, and its rows stay in the cache. A short record gets the shortest piece.
 _PIECE_NUMBERS = 1 << 16
-_SHORTEST_PIECE = 128
+_SHORTEST_PIECE, _SHORTEST_IN_LANES = 128, 32
 
 
 def streamed(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None) -> Solution:
     """The record's solution. Its covariances may be `Repeats`."""
-    n, m, legs, found = start.kind.n, start.kind.m, legs_of(y, start.kind), []
-    shared = first_call_alone if len(legs) > 1 else lambda kernel: kernel
-    forward = _Forward(start, y, u, shared(forward_pass(start.kind, wanted)))
     if not wanted:
-        ending, _ = forward.through(legs, dict.fromkeys(legs))
-    elif wanted is filtered:
-        moments = Moments(len(y), (2, n, n))
-        ending, _ = forward.through(legs, dict.fromkeys(legs, lambda *piece: moments.add(*piece[:-1])))
-        found = filter_moments(n, moments.rows, *moments.matrices())
+        ending, found = through_passes(start, y, u, None, None), []
     else:
-        shelves, moments = [Shelf(leg) for leg in legs], Moments(len(y), SMOOTHERS[wanted].shapes(n, m)[1])
-        ending, doubt = forward.through(legs, {shelf.leg: shelf.add for shelf in shelves})
-        _Backward(start, doubt, shared(backward_pass(start.kind, wanted)), shelves).through(legs, moments.add)
-        found = [moments.rows[:, :-1], *moments.matrices()]
+        width, shape = table_shapes(start.kind, wanted)
+        moments = Moments(np.empty((len(y), width)), shape)
+        ending = through_passes(start, y, u, wanted, moments.add)
+        found = laid_out(start.kind, wanted, moments.rows, moments.matrices())
     return Solution(ending.loglik, ending.x, ending.P, found)
+
+
+def through_passes(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None, take: Any) -> Progress:
+    """The filter's last progress. `take` is given each piece's samples, and the rows and slots of what is wanted."""
+    legs = legs_of(y, start.kind)
+    guarded = first_call_alone if len(legs) > 1 else lambda kernel: kernel
+    forward = _Forward(start, y, u, wanted, guarded(forward_pass(start.kind, wanted)))
+    if wanted not in SMOOTHERS:
+        return forward.through(legs, dict.fromkeys(legs, take and (lambda *piece: take(*piece[:-1]))))[0]
+    shelves = [Shelf(leg) for leg in legs]
+    ending, doubt = forward.through(legs, {shelf.leg: shelf.add for shelf in shelves})
+    _Backward(start, doubt, guarded(backward_pass(start.kind, wanted)), shelves).through(legs, take)
+    return ending
+
+
+def _piece_size(kind: Kind, wanted: Callable | None, samples: int) -> int:
+    if samples <= _SHORTEST_PIECE and not kind.lanes:
+        return _SHORTEST_PIECE
+    fitting = _PIECE_NUMBERS // ((2 * kind.n + kind.m) * math.prod(kind.lanes))
+    return max(min(fitting, LONGEST_PIECE), _SHORTEST_IN_LANES if kind.lanes and wanted else _SHORTEST_PIECE)
 
 
 class _Forward:
     """A state is packed [progress, doubt]."""
 
-    def __init__(self, start: Start, y: np.ndarray, u: np.ndarray, kernel: Callable) -> None:
+    def __init__(self, start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None, kernel: Callable) -> None:
         self.start, self.y, self.u, self.kernel = start, y, u, kernel
-        self.n, self.size = start.kind.n, _SHORTEST_PIECE
-        if self.size < len(y):
-            self.size = max(min(_PIECE_NUMBERS // (2 * self.n + start.kind.m), LONGEST_PIECE), self.size)
+        self.kind, self.size = start.kind, _piece_size(start.kind, wanted, len(y))
 
     def through(self, legs: list[range], takers: dict[range, Any]) -> tuple[Progress, np.ndarray]:
         """The last progress and the packed doubt. A leg's taker is given each piece's samples and tables."""
         first = self.start.with_doubt_for(len(self.y))
         last = relay(legs, first, lambda leg, state: self.run(leg, state, takers[leg]), self.guess, self.joined)
-        return Progress.unpacked(last, self.n)
+        return Progress.unpacked(last, self.kind)
 
     def run(self, span: range, state: np.ndarray, take: Any) -> np.ndarray:
-        (_, m, r, _, _), size, at = self.start.kind, self.size, span.start
-        vector = np.concatenate([state, self.start.matrices, np.zeros(size * (m + r))])
-        vector[0], z = len(span), vector[-size * (m + r) :].reshape(size, m + r)
+        (_, m, r, _, _, lanes), size, at = self.kind, self.size, span.start
+        z = np.zeros(size * (m + r) * math.prod(lanes))
+        vector = np.concatenate([state, self.start.matrices, z])
+        vector[0], z = len(span), vector[-len(z) :].reshape(size, m + r, *lanes)
         while True:
             stop_if_cancelled()
             z[: len(self.y) - at, :m] = self.y[at : at + size]
@@ -72,7 +85,7 @@ class _Forward:
             state, rows, slots, responses = self.kernel(vector)
             state = np.asarray(state)
             left, _, loglik = state[:3].tolist()
-            require_finite(loglik, self.start.system)
+            require_finite(state[2 : 2 + lanes[0]].sum() if lanes else loglik, self.start.system)
             end = span.stop - int(left)
             if take:
                 take(range(at, end), np.asarray(rows), slots, responses)
@@ -84,8 +97,8 @@ class _Forward:
         return self.run(range(leg.start - run_up(leg), leg.start), self.start.with_doubt_for(0), None)
 
     def joined(self, *states: np.ndarray) -> np.ndarray | None:
-        (truth, doubt), (guess, _), (ending, _) = (Progress.unpacked(state, self.n) for state in states)
-        floor = np.diagonal(self.start.system.noise)[: self.n]
+        (truth, doubt), (guess, _), (ending, _) = (Progress.unpacked(state, self.kind) for state in states)
+        floor = np.diagonal(self.start.system.noise)[: self.kind.n]
         if Doubt.is_apart(doubt) or not agree((truth.x, truth.P), (guess.x, guess.P), floor):
             return None
         return packed(ending._replace(loglik=truth.loglik + (ending.loglik - guess.loglik)), doubt)
@@ -96,7 +109,7 @@ class _Backward:
 
     def __init__(self, start: Start, doubt: np.ndarray, kernel: Callable, shelves: list[Shelf]) -> None:
         self.start, self.shelves = start, {shelf.leg.start: shelf for shelf in shelves}
-        self.kernel, self.last = kernel, np.concatenate([last_adjoint(start.kind.n), doubt])
+        self.kernel, self.last = kernel, np.concatenate([last_adjoint(start.kind), doubt])
 
     def through(self, legs: list[range], take: Callable) -> None:
         def run_leg(leg: range, state: np.ndarray) -> np.ndarray:
@@ -122,6 +135,6 @@ class _Backward:
         return self.run(self.shelves[leg.stop].first(run_up(leg)), self.last, None)
 
     def joined(self, *states: np.ndarray) -> np.ndarray | None:
-        (truth, doubt), (guess, its_doubt), _ = (Adjoint.unpacked(state, self.start.kind.n) for state in states)
+        (truth, doubt), (guess, its_doubt), _ = (Adjoint.unpacked(state, self.start.kind) for state in states)
         same = np.array_equal(doubt, its_doubt) and agree((truth.r, truth.W), (guess.r, guess.W), 0.0)
         return states[-1] if same else None

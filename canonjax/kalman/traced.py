@@ -13,17 +13,25 @@ import jax.numpy as jnp
 from jax import lax
 
 from canonjax.arrays import Array
+from canonjax.kalman.batching import each_record, sharing_gains
 from canonjax.kalman.branching import seldom
-from canonjax.kalman.derivatives import one_at_a_time, with_derivatives_of, with_gradient
+from canonjax.kalman.derivatives import with_derivatives_of, with_gradient
 from canonjax.kalman.estep.expectation import read_moments
 from canonjax.kalman.loops import SEQUENTIAL, Scans
 from canonjax.kalman.pieces import scored_by_pieces, solution_by_pieces
 from canonjax.kalman.prior import traced_steady_gain, with_prior
 from canonjax.kalman.segment import Segment, Solution, filled, filtered, run_backward, run_forward, smoothed
 from canonjax.kalman.system import Gain, System, predict
-from canonjax.linalg import symmetric
+from canonjax.linalg import one_by_one, symmetric
 
 _MOST_DOUBT = 1e8  # see `Scored.doubt`
+# Tuning: the most states and outputs for which scans beat the passes, and the share of samples with gaps that it takes.
+_SMALL, _MANY_GAPS = 10, 0.01
+
+
+def suits_scans(system: System, seen: Array) -> Any:
+    """Whether they are quicker than the passes on a CPU, record by record. Traced if only the values can tell."""
+    return len(system.noise) <= _SMALL and 1 - seen.all(-1).mean() > _MANY_GAPS
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -34,40 +42,46 @@ def by_scans(system: System, data: Segment, wanted: Callable | None, scans: Scan
         scans = scans._replace(gains=_constant if data.seen.ndim == 2 else _constant_if_complete(scans))
     else:
         system = with_prior(system)
-    loglik, x, P, moments = scanned(system, data, wanted, scans)
-    # A segment has a spare sample, and the last state has no `lag_cov`.
-    moments = [part[:, : -2 if (wanted, i) == (smoothed, 2) else -1] for i, part in enumerate(moments)]
-    return Solution(loglik, x, P, moments)
+    return each_record(lambda system, data: _scanned(system, data, wanted, scans), system, data)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def by_passes(system: System, data: Segment, wanted: Callable | None) -> Solution:
-    def one_record(system: System, data: Segment) -> Solution:
-        return solution_by_pieces(system, data, wanted, len(data.y) - 1)
-
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def by_passes(system: System, data: Segment, wanted: Callable | None, scanned: bool | None) -> Solution:
+    """`scanned` is what `suits_scans` gives, or None if that is traced."""
+    solution = sharing_gains(lambda system, data: _quickest(system, data, wanted, scanned))
     return with_derivatives_of(
         lambda system, data: by_scans(system, data, wanted, SEQUENTIAL),
-        lambda system, data: _each(one_at_a_time(one_record), with_prior(system), data),
+        lambda system, data: each_record(solution, with_prior(system), data),
     )(system, data)
 
 
-@jax.jit
-def loglik_by_passes(system: System, data: Segment) -> Array:
+@functools.partial(jax.jit, static_argnums=2)
+def loglik_by_passes(system: System, data: Segment, scanned: bool | None) -> Array:
+    value = sharing_gains(lambda system, data: _quickest(system, data, None, scanned).loglik)
     loglik = with_gradient(
-        one_at_a_time(lambda system, *data: solution_by_pieces(system, Segment(*data), None, 0).loglik),
-        with_derivatives_of(_loglik_and_autodiff, one_at_a_time(_loglik_and_score)),
+        lambda system, *data: value(system, Segment(*data)),
+        with_derivatives_of(_loglik_and_autodiff, _loglik_and_score),
     )
-    return _each(lambda system, data: loglik(system, *data), with_prior(system), data)
+    return each_record(lambda system, data: loglik(system, *data), with_prior(system), data)
+
+
+def _quickest(system: System, data: Segment, wanted: Callable | None, scanned: bool | None) -> Solution:
+    """Of one record, or of several in lanes."""
+    passes = functools.partial(solution_by_pieces, system, data, wanted)
+    scans = functools.partial(_scanned, system, data, wanted, SEQUENTIAL)
+    if data.y.ndim > 2 or scanned is False:
+        return passes()
+    return scans() if scanned else lax.cond(suits_scans(system, data.seen), scans, passes)
 
 
 def _loglik_and_score(system: System, *data: Array) -> tuple[Array, tuple]:
     """The score is the slope in the system, in y and in u. `data` are a segment's fields."""
-    loglik, moments, s, _, first, doubt = scored_by_pieces(system, Segment(*data))
+    loglik, moments, first, doubt, s = sharing_gains(scored_by_pieces)(system, Segment(*data))
     score = read_moments(system, moments, first, first.slope)[0]
     found = loglik, (score, -s[:, system.order :], s @ system.theta[:, system.order :])
     if system.widening is None:
         return found
-    return lax.cond(doubt < _MOST_DOUBT, lambda: found, lambda: _loglik_and_autodiff(system, *data))
+    return seldom(~(doubt < _MOST_DOUBT), lambda: one_by_one(_loglik_and_autodiff)(system, *data), found)
 
 
 @functools.partial(jax.value_and_grad, argnums=(0, 1, 2))
@@ -78,28 +92,17 @@ def _loglik_and_autodiff(system: System, y: Array, u: Array, seen: Array, length
     return run_forward(system, Segment(y, u, seen, length), SEQUENTIAL)[1].loglik
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def scanned(system: System, data: Segment, wanted: Callable | None, scans: Scans) -> Solution:
-    """With P0 filled in. The moments keep the segments' spare samples."""
-
-    def one_record(system: System, data: Segment) -> Solution:
-        passed, ending = run_forward(system, data, scans)
-        if wanted in (smoothed, filled):
-            later = jnp.zeros_like(ending.x), jnp.zeros_like(ending.P)
-            moments = wanted(system, data, run_backward(system, data, passed, later, scans))
-        else:
-            moments = filtered(system, data, passed) if wanted else ()
-        return Solution(ending.loglik, ending.x, ending.P, list(moments))
-
-    return _each(one_record, system, data)
-
-
-def _each(one_record: Callable[[System, Segment], Any], system: System, data: Segment) -> Any:
-    if len(data.y) == 1:  # one record needs no batch axis, which slows small loops
-        alone = Segment(data.y[0], data.u[0], data.seen.reshape(data.y.shape[1:]), data.length)
-        return jax.tree.map(lambda part: part[None], one_record(system, alone))
-    axes = Segment(0, 0, 0 if data.seen.ndim == 3 else None, 0 if data.length.ndim else None)
-    return jax.vmap(one_record, (None, axes))(system, data)
+def _scanned(system: System, data: Segment, wanted: Callable | None, scans: Scans) -> Solution:
+    """Of one record, with P0 filled in."""
+    passed, ending = run_forward(system, data, scans)
+    if wanted in (smoothed, filled):
+        later = jnp.zeros_like(ending.x), jnp.zeros_like(ending.P)
+        moments = wanted(system, data, run_backward(system, data, passed, later, scans))
+    else:
+        moments = filtered(system, data, passed) if wanted else ()
+    # A segment has a spare sample, and the last state has no `lag_cov`.
+    moments = [part[: -2 if (wanted, i) == (smoothed, 2) else -1] for i, part in enumerate(moments)]
+    return Solution(ending.loglik, ending.x, ending.P, moments)
 
 
 def _constant(system: System, P: Array, seen: Array) -> Gain:

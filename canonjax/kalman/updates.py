@@ -60,6 +60,6 @@ def wide_update(system: System, corrects: bool, P: Array, seen: Array) -> Update
     def respond(e: Array) -> list[Array]:
         change = times_correction(e)
         push, explained = jnp.split(times_columns(change), [n])
-        return [push, precisions * (e - explained), change[: n * corrects]]
+        return [push, (precisions * (e - explained).T).T, change[: n * corrects]]
 
     return Update(seen, gain.K.T, gain.weight, weight_H, correction, respond, gain.logdet, following)
