@@ -13,7 +13,7 @@ from canonjax.kalman.lags import LagSums, Padded
 from canonjax.linalg import mm, persistence, powers, symmetric
 
 _SHORTEST_BLOCK = 64  # samples; a larger model's are longer, as joining two costs n times what a sample does
-_LINGERING = 0.9  # the most `persistence` over a whole record
+_LINGERING = 0.9  # the most `persistence` past a record's end
 
 
 class PowerSums(NamedTuple):
@@ -78,7 +78,7 @@ class Gatherer:
     def __init__(self, A: Array, data: Cut, signals: int, informed: bool) -> None:
         self.samples, self.q, self.informed = data.samples, signals, informed
         self.block = min(max(4 << len(A).bit_length(), _SHORTEST_BLOCK), data.size)
-        self.A = _shrunk(lax.stop_gradient(A), data.lengths.max(), _LINGERING)
+        self.A = _shrunk(lax.stop_gradient(A), 2 * data.lengths.max(), _LINGERING)
         self.powers = powers(self.A, self.block + 1)
         self.rising = self.powers[:-1]
         self.falling = self.rising[::-1]
