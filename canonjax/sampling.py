@@ -1,11 +1,13 @@
 """The regular grid behind a pandas index: its step, and where each stamp falls on it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from canonjax.step import Step, lasting, seconds_of
 
 JITTER = 0.25  # how far an interval may be from a whole number of steps, in steps
 SAME_RATE = 0.01  # how far the steps of two records, or of a record and a model, may differ, relatively
@@ -27,7 +29,7 @@ class Grid:
 
     rows: np.ndarray  # where each given stamp falls
     stamps: Callable[[int], pd.Index]  # the grid's first so many stamps
-    dt: float | None  # in seconds for dates and durations; None for calendar steps and plain counting
+    dt: float | None  # a `Step` in seconds for dates and durations; None for calendar steps and plain counting
 
     def __len__(self) -> int:
         return int(self.rows[-1]) + 1
@@ -76,7 +78,8 @@ def regular_grid(index: pd.Index, locate: Locate = row_from_zero) -> Grid:
         grid = _number_grid(times, describe)
     widest = int(np.diff(grid.rows, prepend=0).argmax())
     check_growth(len(grid), len(times), f"the widest gap ends in {describe(widest)}. Correct it, or split the record")
-    return replace(grid, stamps=lambda count: grid.stamps(count).rename(index.name))
+    dt = grid.dt if times.dtype.kind in "if" else lasting(grid.dt, grid.dt)
+    return Grid(grid.rows, lambda count: grid.stamps(count).rename(index.name), dt)
 
 
 def check_growth(rows: float, samples: int, advice: str) -> None:
@@ -90,14 +93,18 @@ def check_growth(rows: float, samples: int, advice: str) -> None:
 def check_step(name: str, step: float | None, samples: int, dt: float) -> None:
     """Refuse a record whose step is not the model's `dt`. Jitter leaves a short record's step in more doubt.
 
-    A `dt` that is the step in hours or days is taken as such. One in minutes cannot be told from another rate.
+    Dates must keep the step of the dates that the model was fitted to. Without such, the unit of `dt` is unknown: it
+    may be seconds, hours or days. One in minutes cannot be told from another rate.
     """
+    expected = [float(dt)]
+    if isinstance(step, Step):
+        expected = [seconds] if (seconds := seconds_of(dt)) else [dt, 3600 * dt, _DAY * dt]
     allowed = np.clip(2 * JITTER / max(samples - 1, 1), SAME_RATE, JITTER)
-    if step and samples > 1 and all(abs(step / (dt * unit) - 1) > allowed for unit in (1, 3600, 86_400)):
+    if step and samples > 1 and all(abs(step / own - 1) > allowed for own in expected):
         raise ValueError(
-            f"{name} is sampled every {step:g}, but the model every {dt:g} (dates count in seconds): resample it with "
-            f"canonjax.frames.resample(frame, {dt:g}) or --resample {dt:g}. If only the unit differs, use "
-            f"model.replace(dt={step:g}) or --time none"
+            f"{name} is sampled every {step:g}, but the model every {expected[0]:g} (dates count in seconds): resample "
+            f"it with canonjax.frames.resample(frame, {expected[0]:g}) or --resample {expected[0]:g}. If only the unit "
+            f"differs, use model.replace(dt={step:g}) or --time none"
         )
 
 

@@ -19,6 +19,7 @@ from canonjax.kalman.inference import rts_smoother
 from canonjax.model import Model
 from canonjax.records import Labels
 from canonjax.sampling import JITTER
+from canonjax.step import lasting, seconds_of
 from canonjax.tabulate import printable
 
 _MOST_VALUES = 200_000_000
@@ -69,6 +70,8 @@ def _one_model(path: str) -> tuple[Model, Labels | None]:
     if model.F.ndim > 2 or not np.isfinite(model.F).all():
         found = "a batch" if model.F.ndim > 2 else "a run that failed"
         raise ValueError(f"{path} holds {found}, expected one model: save one run, as fits[i]")
+    # No unit is guessed here: dates must keep the fitted step, or else dt in seconds.
+    model = Model.unchecked(lasting(model.dt, seconds_of(model.dt) or model.dt), model.delay, **model.arrays())
     return model, saved.labels if isinstance(saved, Fit) else None
 
 

@@ -44,7 +44,8 @@ def em_step(model: Model, form: Form, y: Any, u: Any = None) -> Model:
             "the model's likelihood is not finite: its innovations have a singular covariance, "
             "or it has P0=None and an unstable mode that the outputs do not show"
         )
-    return following
+    # Compiled code is shared by equal sampling times, though they may know different lengths in seconds.
+    return Model.unchecked(model.dt, model.delay, **following.arrays())
 
 
 def _require_in_form(model: Model, layout: Layout) -> None:

@@ -15,6 +15,7 @@ from canonjax.forms.form import Form
 from canonjax.forms.layout import STARTS, Layout, layout_of
 from canonjax.model import Model, as_delay
 from canonjax.records import Labels, Records
+from canonjax.step import lasting, seconds_of
 
 METHODS = ("em", "em-plain", "em-rowwise", "gradient")
 DEFAULT_TOL = 1e-4
@@ -82,7 +83,7 @@ def _method(name: str, layout: Layout, optimizer: Any) -> Method:
 
 
 def _sampling_time(form: Form, labels: Labels, inits: list[Model]) -> float | None:
-    return form.dt or labels.dt or (inits[0].dt if inits else None)
+    return lasting(form.dt, seconds_of(labels.dt)) or labels.dt or (inits[0].dt if inits else None)
 
 
 def refusal(job: Job, ys: Any, us: Any, labels: Labels, has_init: bool) -> str | None:

@@ -17,6 +17,7 @@ from canonjax.io.encoding import as_tuples, decode_array, decode_frame, encode_a
 from canonjax.io.estimates import why_no_error_bars
 from canonjax.model import AXES, Model, as_delay
 from canonjax.records import Labels
+from canonjax.step import lasting, seconds_of
 
 Document = dict[str, Any]
 
@@ -33,17 +34,21 @@ def model_document(model: Model) -> Document:
     if is_traced(model):
         raise ValueError("obj is traced, expected concrete arrays: save it outside jit, vmap and grad")
     arrays = {name: None if array is None else encode_array(array) for name, array in model.arrays().items()}
-    return {"dt": model.dt, "delay": model.delay.tolist(), "checked": _is_valid(model)} | arrays
+    step = {"dt": model.dt, "dt_seconds": seconds_of(model.dt)}
+    return step | {"delay": model.delay.tolist(), "checked": _is_valid(model)} | arrays
 
 
-def read_model(stored: Document) -> Model:
-    """A model that passed the constructor's checks when it was saved must pass them again."""
+def read_model(stored: Document, data_dt: Any = None) -> Model:
+    """A model that passed the constructor's checks when it was saved must pass them again.
+
+    Earlier files lack `dt_seconds`. The step of a fit's data, `data_dt`, then stands in.
+    """
     *batch, order = stored["x0"]["shape"]
     shapes = entry_shapes(order, stored["y_offset"]["shape"][-1], stored["u_offset"]["shape"][-1])
     given = [name for name in AXES if name != "P0" or stored[name] is not None]
     arrays = {name: decode_array(name, stored[name], (*batch, *shapes[name])) for name in given}
-    delay, dt = as_delay(stored["delay"], shapes["B"][1]), _as_step(stored["dt"])
-    model = Model.unchecked(dt, delay, **{"P0": None} | jax.device_put(arrays))
+    dt = lasting(_as_step(stored["dt"]), _as_step(stored.get("dt_seconds", data_dt)))
+    model = Model.unchecked(dt, as_delay(stored["delay"], shapes["B"][1]), **{"P0": None} | jax.device_put(arrays))
     if stored["checked"]:
         model.replace()
     return model
@@ -69,7 +74,7 @@ def fit_document(fit: Fit, error_bars: bool) -> Document:
 
 
 def read_fit(stored: Document) -> Fit:
-    model = read_model(stored["model"])
+    model = read_model(stored["model"], stored["data_dt"])
     batch, source = model.F.shape[:-2], _read_source(stored, model)
     numbers = {name: decode_array(name, stored[name], batch, kinds) for name, kinds in _NUMBERS.items()}
     for code in np.unique(numbers["code"]).tolist():

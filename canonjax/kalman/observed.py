@@ -63,8 +63,7 @@ def _unless_zero(array: Array) -> Array | None:
     return known if (known := np.asarray(array)).any() else None
 
 
-def checked_records(model: Model, y: Any, u: Any, fitted_step: float | None = None) -> Records:
-    """`fitted_step` is that of the model's own data, which may be in another unit than its `dt`."""
+def checked_records(model: Model, y: Any, u: Any) -> Records:
     require_one_model(model)
     records, (m, r) = as_records(y, u), model.D.shape
     length, outputs = records.y[0].shape
@@ -76,8 +75,7 @@ def checked_records(model: Model, y: Any, u: Any, fitted_step: float | None = No
     if (step := records.labels.dt) and model.dt:
         from canonjax.sampling import check_step
 
-        nearest = min(model.dt, fitted_step or model.dt, key=lambda dt: abs(np.log(dt / step)))
-        check_step("the record", step, max(records.lengths), nearest)
+        check_step("the record", step, max(records.lengths), model.dt)
     return records
 
 

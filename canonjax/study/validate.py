@@ -95,7 +95,7 @@ def _model_and_records(model: Model | Fit, y: Any, u: Any) -> tuple[Model, Recor
     if y is None:
         return model.model, model.records
     y, u = _by_name("y", y, model.labels.outputs), _by_name("u", u, model.labels.inputs)
-    return model.model, checked_records(model.model, y, u, model.labels.dt)
+    return model.model, checked_records(model.model, y, u)
 
 
 def _by_name(role: str, data: Any, names: tuple[str, ...]) -> Any:

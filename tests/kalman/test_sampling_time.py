@@ -1,9 +1,13 @@
+import json
+import pickle
+
 import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import canonjax as cj
+from canonjax import cli
 from canonjax.frames import resample
 
 MODEL = cj.Model(0.9, 1, 0.1, 0.2, B=1, dt=60)
@@ -69,12 +73,66 @@ def test_resampling_turns_the_missing_samples_into_gaps():
     assert cj.loglik(model, resample(pd.Series(Y, dates("2min")), 60)) == pytest.approx(cj.loglik(model, spread))
 
 
-def test_a_fit_in_another_unit_is_validated_on_data_like_its_own():
-    form = cj.forms.continuous(lambda p: cj.Model(-p["rate"], 1, 1, 1), {"rate": 1.0}, dt=1)  # in hours
-    fit = cj.fit(pd.Series(Y, dates("h")), form, max_iter=1, tol=0)
-    assert cj.validate(fit, pd.Series(U, dates("h"))).records.labels.dt == 3600
-    with pytest.raises(ValueError, match="every 7200, but the model every 3600"):
-        cj.validate(fit, pd.Series(U, dates("2h")))
+DECAY = cj.forms.continuous(lambda p: cj.Model(-p["rate"], 1, 1, 1), {"rate": 1.0}, dt=1)
+
+
+def fitted(index, form=DECAY):
+    return cj.fit(pd.Series(Y, index), form, max_iter=1, tol=0)
+
+
+def accepted(function, model):
+    """The steps of dates that it takes."""
+
+    def takes(step):
+        try:
+            function(model, pd.Series(U, dates(step)))
+        except ValueError as error:
+            assert "is sampled every" in str(error)
+            return False
+        return True
+
+    return list(filter(takes, ("s", "min", "h", "2h", "D")))
+
+
+@pytest.mark.parametrize("step", ["s", "min", "h"])
+def test_a_fit_of_dates_takes_only_their_step_whatever_the_unit_of_its_dt(step, tmp_path):
+    fit = fitted(dates(step))
+    cj.save(fit, tmp_path / "fit.json")
+    cj.save(fit.model, tmp_path / "model.json")
+    earlier = json.loads((tmp_path / "fit.json").read_text())
+    del earlier["model"]["dt_seconds"]
+    (tmp_path / "earlier.json").write_text(json.dumps(earlier))
+    for own in (fit, cj.load(tmp_path / "fit.json"), cj.load(tmp_path / "earlier.json")):
+        assert own.model.dt == 1 and accepted(cj.validate, own) == [step]
+    for model in (fit.model, cj.load(tmp_path / "model.json"), pickle.loads(pickle.dumps(fit.model))):
+        assert accepted(cj.loglik, model) == [step]
+    assert cj.loglik(fit.model, pd.Series(U, np.arange(40.0))) == cj.loglik(fit.model, U)
+
+
+def test_a_model_of_seconds_refuses_hours_and_days():
+    form = cj.forms.ljung([1])
+    model = fitted(dates("s"), form).model
+    unknown = cj.em_step(model.replace(dt=1), form, Y)
+    assert accepted(cj.loglik, model) == accepted(cj.loglik, cj.em_step(model, form, Y)) == ["s"]
+    assert accepted(cj.loglik, unknown) == ["s", "h", "D"]
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("step", [3600, 86_400])
+def test_an_index_of_numbers_has_no_other_unit(call, step):
+    index = step * np.arange(40.0)
+    with pytest.raises(ValueError, match=f"every {step}, but the model every 1 "):
+        CALLS[call](MODEL.replace(dt=1), pd.Series(Y, index), pd.Series(U, index))
+
+
+def test_the_command_line_guesses_no_unit(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(cli, "keep_compilation_cache", lambda: None)
+    monkeypatch.chdir(tmp_path)
+    pd.Series(U, dates("h"), name="y1").rename_axis("time").to_csv("hourly.csv")
+    for saved, code in ((fitted(dates("h")), 0), (fitted(dates("s")), 1), (cj.Model(0.9, 1, 1, 1, dt=1), 1)):
+        cj.save(saved, "saved.json")
+        assert cli.main(["smooth", "saved.json", "hourly.csv"]) == code
+        assert ("every 3600, but the model every 1 " in capsys.readouterr().err) == bool(code)
 
 
 @pytest.mark.parametrize(("step", "dt"), [("h", 1), ("15min", 0.25), ("D", 1)])
