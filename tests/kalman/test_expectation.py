@@ -64,8 +64,8 @@ def assert_same_power_sums(found, reference):
         np.testing.assert_allclose(own, expected, atol=1e-9 * np.abs(expected).max())
 
 
-def in_pieces(z, lengths):
-    return Cut.with_room([own[:N] for own, N in zip(z, lengths, strict=True)], 24)
+def in_pieces(z, lengths, size=24):
+    return Cut.with_room([own[:N] for own, N in zip(z, lengths, strict=True)], size)
 
 
 def innovations(F, K):
@@ -154,13 +154,14 @@ def test_the_passes_match_the_scan_whatever_the_gaps(seed, length, gaps, width):
     np.testing.assert_allclose(found.first.logdet, reference.first.logdet, atol=1e-9)
 
 
-@pytest.mark.parametrize("lengths", [(64, 24), (25, 48), (1, 49)])
+@pytest.mark.parametrize("lengths", [(300, 100), (101, 264), (1, 199)])
 def test_the_passes_gather_the_power_sums_of_complete_records_as_the_scan_does(lengths):
     rng = np.random.default_rng(0)
     system = System.of(random_model(rng, 3, 2, 1, correlated=True))
-    data = Padded(rng.standard_normal((2, 64, 3)), np.array(lengths))
+    data = Padded(rng.standard_normal((2, 300, 3)), np.array(lengths))
     data = data._replace(z=data.z * data.inside[..., None])
-    assert_same_power_sums(expect(Route("varying"), system, in_pieces(data.z, lengths)), SCAN(system, data))
+    found = expect(Route("varying"), system, in_pieces(data.z, lengths, 100))  # no whole number of blocks
+    assert_same_power_sums(found, SCAN(system, data))
 
 
 def test_records_past_the_least_room_are_cut_whole():
@@ -172,16 +173,16 @@ def test_records_past_the_least_room_are_cut_whole():
         assert (len(cut.z), cut.used) == (128 if N == 256 else 1024, -(-N // 2))
 
 
-@given(st.integers(0, 2**32), st.lists(st.integers(1, 600), min_size=2, max_size=2))
+@given(st.integers(0, 2**32), st.lists(st.integers(1, 150), min_size=2, max_size=2))
 def test_power_sums_of_whole_records_hold_every_pair_of_samples(seed, lengths):
     rng = np.random.default_rng(seed)
     A = 0.99 * np.linalg.qr(rng.standard_normal((3, 3)))[0]
-    z = rng.standard_normal((2, 600, 4)) * (np.arange(600) < np.c_[lengths])[..., None]
+    z = rng.standard_normal((2, 150, 4)) * (np.arange(150) < np.c_[lengths])[..., None]
     found = POWER_SUMS(A, Padded(z, np.array(lengths)))
-    if max(lengths) > 100:  # else it may be shrunk
+    if max(lengths) > 50:  # else it may be shrunk
         np.testing.assert_array_equal(found.A, A)
-    powers = np.array([np.linalg.matrix_power(found.A, d) for d in range(600)])
-    lagged = np.array([np.einsum("rka,rkb->ab", z[:, d + 1 :], z[:, : 599 - d]) for d in range(600)])
+    powers = np.array([np.linalg.matrix_power(found.A, d) for d in range(150)])
+    lagged = np.array([np.einsum("rka,rkb->ab", z[:, d + 1 :], z[:, : 149 - d]) for d in range(150)])
     np.testing.assert_allclose(found.lagged, np.einsum("dij,dab->iajb", powers, lagged), atol=1e-10)
     for i, N in enumerate(lengths):
         for end, rows in ((found.head, z[i, :N]), (found.tail, z[i, :N][::-1])):

@@ -77,11 +77,11 @@ def _there_and_back(system: System, gain: Gain, data: Cut, x0: Array, take: Call
         return firsts.at[piece + 1].set(filtered(row(data.z, piece), row(firsts, piece))[2])
 
     def back(turn: Array, later: tuple[Array, Any]) -> tuple[Array, Any]:
-        piece = data.pieces - 1 - turn
+        piece = data.used - 1 - turn
         z, counts = row(data.z, piece), data.counts(piece)
         x, target, _ = filtered(z, row(firsts, piece))
         r, rows = smoothed(z, counts, x, target, later[0])
         return r, take(later[1], rows, counts)
 
-    firsts = lax.fori_loop(0, data.pieces - 1, there, jnp.zeros((len(data.z), *x0.shape)).at[0].set(x0))
-    return lax.fori_loop(0, data.pieces, back, (jnp.zeros_like(x0), kept))
+    firsts = lax.fori_loop(0, data.used - 1, there, jnp.zeros((len(data.z), *x0.shape)).at[0].set(x0))
+    return lax.fori_loop(0, data.used, back, (jnp.zeros_like(x0), kept))

@@ -19,16 +19,12 @@ _LEAST_ROOM, _GROWTH = 128, 8  # pieces
 class Cut(NamedTuple):
     z: Array  # (room, records, size, p): NaN in the gaps of y, and zero past a record's end
     lengths: Array
-    used: Array | None = None  # how many pieces hold samples; None for all, which alone can be differentiated
+    used: Array  # how many pieces hold samples
 
     @classmethod
     def of(cls, data: Padded) -> "Cut":
-        """Without spare room. Any gaps are ignored."""
-        records, N, p = data.z.shape
-        count = -(-N // PIECE)
-        size = -(-N // count)
-        z = jnp.pad(data.z, ((0, 0), (0, count * size - N), (0, 0)))
-        return cls(z.reshape(records, count, size, p).swapaxes(0, 1), data.lengths)
+        """As one piece, without its gaps. Made inside compiled code, it can be differentiated."""
+        return cls(data.z[None], data.lengths, 1)
 
     @classmethod
     def with_room(cls, records: Sequence[np.ndarray], size: int) -> "Cut":
@@ -53,10 +49,6 @@ class Cut(NamedTuple):
     @property
     def samples(self) -> Array:
         return self.lengths.sum().astype(float)
-
-    @property
-    def pieces(self) -> Array:
-        return len(self.z) if self.used is None else self.used
 
     def counts(self, piece: Array) -> Array:
         """Of each record's samples in it."""

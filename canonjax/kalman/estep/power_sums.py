@@ -8,7 +8,6 @@ from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.estep.cut import Cut
-from canonjax.kalman.kernel import row
 from canonjax.kalman.lags import LagSums, Padded
 from canonjax.linalg import mm, persistence, powers, symmetric
 
@@ -44,13 +43,9 @@ def settling(A: Array, signals: LagSums | PowerSums) -> Array:
 
 
 def sums_of_whole(A: Array, signals: Padded, informed: bool) -> PowerSums:
-    cut = Cut.of(signals)
-    gatherer = Gatherer(A, cut, cut.z.shape[-1], informed)
-
-    def step(later: Gathered, piece: Array) -> tuple[Gathered, None]:
-        return gatherer.with_earlier(later, row(cut.z, piece), cut.counts(piece)), None
-
-    return gatherer.finished(lax.scan(step, gatherer.blank(len(cut.lengths)), jnp.arange(len(cut.z)), reverse=True)[0])
+    (records, _, q), lengths = signals.z.shape, signals.lengths
+    gatherer = Gatherer(A, Cut.of(signals), q, informed)
+    return gatherer.finished(gatherer.with_earlier(gatherer.blank(records), signals.z, lengths))
 
 
 class Ends(NamedTuple):
