@@ -8,12 +8,11 @@ from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.estep.cut import Cut
-from canonjax.kalman.kernel import row
 from canonjax.kalman.lags import LagSums, Padded
 from canonjax.linalg import mm, persistence, powers, symmetric
 
 _SHORTEST_BLOCK = 64  # samples; a larger model's are longer, as joining two costs n times what a sample does
-_LINGERING = 0.9  # the most `persistence` over a whole record
+_LINGERING = 0.9  # the most `persistence` past a record's end
 
 
 class PowerSums(NamedTuple):
@@ -44,13 +43,9 @@ def settling(A: Array, signals: LagSums | PowerSums) -> Array:
 
 
 def sums_of_whole(A: Array, signals: Padded, informed: bool) -> PowerSums:
-    cut = Cut.of(signals)
-    gatherer = Gatherer(A, cut, cut.z.shape[-1], informed)
-
-    def step(later: Gathered, piece: Array) -> tuple[Gathered, None]:
-        return gatherer.with_earlier(later, row(cut.z, piece), cut.counts(piece)), None
-
-    return gatherer.finished(lax.scan(step, gatherer.blank(len(cut.lengths)), jnp.arange(len(cut.z)), reverse=True)[0])
+    (records, _, q), lengths = signals.z.shape, signals.lengths
+    gatherer = Gatherer(A, Cut.of(signals), q, informed)
+    return gatherer.finished(gatherer.with_earlier(gatherer.blank(records), signals.z, lengths))
 
 
 class Ends(NamedTuple):
@@ -78,7 +73,7 @@ class Gatherer:
     def __init__(self, A: Array, data: Cut, signals: int, informed: bool) -> None:
         self.samples, self.q, self.informed = data.samples, signals, informed
         self.block = min(max(4 << len(A).bit_length(), _SHORTEST_BLOCK), data.size)
-        self.A = _shrunk(lax.stop_gradient(A), data.lengths.max(), _LINGERING)
+        self.A = _shrunk(lax.stop_gradient(A), 2 * data.lengths.max(), _LINGERING)
         self.powers = powers(self.A, self.block + 1)
         self.rising = self.powers[:-1]
         self.falling = self.rising[::-1]
