@@ -10,6 +10,7 @@ import numpy as np
 
 from canonjax.arrays import Array, as_count, as_float, is_traced
 from canonjax.precision import require_float64
+from canonjax.step import Step
 
 # The axes of each array: n states, m outputs, r inputs.
 AXES = {
@@ -72,7 +73,7 @@ class Model:
             raise ValueError(f"dt must be a positive number, found {dt!r}")
         self.__dict__.update(
             _checked=arrays,
-            dt=None if dt is None else float(dt),
+            dt=dt if dt is None or isinstance(dt, Step) else float(dt),
             _delay=as_delay(delay, arrays["B"].shape[-1]),
         )
 

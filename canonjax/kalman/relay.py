@@ -72,5 +72,5 @@ def relay(
 def agree(truth: Sequence[np.ndarray], guess: Sequence[np.ndarray], floor: np.ndarray | float) -> bool:
     """Whether two (mean, covariance) differ only by rounding. `floor` is added to the variances to judge that."""
     (mean, cov), scale = truth, np.sqrt(np.abs(truth[1].diagonal()) + floor)
-    same_mean = np.abs(mean - guess[0]).T <= _MEAN * scale + 1e-14 * np.abs(mean).T
+    same_mean = np.abs(mean.T - guess[0].T) <= _MEAN * scale + 1e-14 * np.abs(mean.T)
     return bool(same_mean.all() and (np.abs(cov - guess[1]) <= _COV * scale * scale[:, None]).all())

@@ -114,6 +114,8 @@ def test_a_model_of_seconds_refuses_hours_and_days():
     model = fitted(dates("s"), form).model
     unknown = cj.em_step(model.replace(dt=1), form, Y)
     assert accepted(cj.loglik, model) == accepted(cj.loglik, cj.em_step(model, form, Y)) == ["s"]
+    for other in (model.replace(R=2), cj.subspace(pd.Series(Y, dates("s")), 1)):
+        assert accepted(cj.loglik, other) == ["s"]
     assert accepted(cj.loglik, unknown) == ["s", "h", "D"]
 
 
