@@ -5,21 +5,23 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from canonjax.arrays import Array
 from canonjax.devices import platform
-from canonjax.kalman.products import LONGEST_SIDE
+from canonjax.kalman.products import LONGEST_SIDE, as_sums, product
 
 # `invert_positive` may call LAPACK for more, which cannot be done from inside a kernel.
 _MOST_OUTPUTS = 64
+_LARGEST_GUEST = 32  # states and outputs
 
 
 def kernel(function: Callable, states: int, outputs: int) -> Callable:
     """The function, marked as one kernel if the system is small enough to gain. The mark changes no result.
 
-    Only for use under `small_jit`: by default XLA hands products to a library, which a kernel cannot call.
+    Only for use under `small_jit`, as XLA's defaults would hand its products to a library. It must use every argument.
     """
     whole = states + outputs <= LONGEST_SIDE and outputs <= _MOST_OUTPUTS
 
@@ -31,6 +33,34 @@ def kernel(function: Callable, states: int, outputs: int) -> Callable:
         return set_xla_metadata(jax.jit(function)(*arguments), xla_cpu_small_call="true", inlineable="false")
 
     return marked
+
+
+def guest_kernel(function: Callable, states: int, outputs: int) -> Callable:
+    """The same inside the user's own jit. Its products are plain sums, which pay only for a small system."""
+    return _with_sums(function) if states + outputs <= _LARGEST_GUEST and _compiles_guests() else function
+
+
+def _with_sums(function: Callable) -> Callable:
+    def marked(*arguments: Any) -> Any:
+        token = as_sums.set(True)
+        try:
+            return kernel(lambda *arguments: function(*arguments), 0, 0)(*arguments)
+        finally:
+            as_sums.reset(token)
+
+    return marked
+
+
+@functools.cache
+def _compiles_guests() -> bool:
+    """Another release of XLA, or the user's flags, may hand even these operations to a library."""
+    probe = _with_sums(lambda matrix: product(matrix, matrix) + matrix[0] @ matrix)
+    try:
+        with jax.core.eval_context():
+            jax.jit(probe).lower(np.eye(_LARGEST_GUEST)).compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def row(stack: Array, k: Array) -> Array:

@@ -18,7 +18,7 @@ from canonjax.kalman.backward_pass import Adjoint, Smoother, last_adjoint
 from canonjax.kalman.doubt import Doubt
 from canonjax.kalman.first_state import FirstState, after_shift
 from canonjax.kalman.forward_pass import Filter, Progress, room_for
-from canonjax.kalman.kernel import row
+from canonjax.kalman.kernel import guest_kernel, row
 from canonjax.kalman.passes import LONGEST_PIECE, Kind, as_kernel, packed, shared
 from canonjax.kalman.roots import root
 from canonjax.kalman.segment import Segment, Solution, filled, filtered, smoothed
@@ -101,12 +101,12 @@ def scored_by_pieces(system: System, data: Segment) -> Scored:
     return Scored(*found, s=feed.lanes_first(s[: len(data.y)]))  # type: ignore[misc]
 
 
-def scored_from(system: System, feed: Feed, take: Callable, kept: Any, as_kernels: bool = False) -> tuple:
+def scored_from(system: System, feed: Feed, take: Callable, kept: Any, under_small_jit: bool = False) -> tuple:
     """The log-likelihood, moments, first state and doubt of `Scored`, and what `take` has kept.
 
-    That is as for `_Pieces`, but gets the rows of s and of x. See `kernel` for where the passes may run `as_kernels`.
+    That is as for `_Pieces`, but gets the rows of s and of x.
     """
-    (m, n), pieces = system.H.shape, _Pieces(system, feed, filled, as_kernels)  # which keeps the weights
+    (m, n), pieces = system.H.shape, _Pieces(system, feed, filled, under_small_jit)  # which keeps the weights
     (_, (_, *shape)), r = Slopes.shapes(n, m), system.D.shape[1]
 
     def add(kept: tuple, first: Array, count: Array, rows: Array, slots: Array) -> tuple:
@@ -145,14 +145,19 @@ def _keep(kept: tuple[Array, list[Array]], first: Array, count: Array, rows: Arr
 class _Pieces:
     """`take(kept, a piece's first sample, its count of samples, its rows, its slots)` gives the next `kept`."""
 
-    def __init__(self, system: System, feed: Feed, wanted: Callable | None, as_kernels: bool = False) -> None:
+    def __init__(self, system: System, feed: Feed, wanted: Callable | None, under_small_jit: bool = False) -> None:
         self.kind, self.wanted = kind_of(system, feed.lanes), wanted
         self.rows, self.size, self.room, self.count, self.length, lanes = feed
-        self.marked = (lambda run: as_kernel(run, self.kind, True)) if as_kernels else lambda run: run
+        self.under_small_jit = under_small_jit
         self.matrices, doubt = packed(system.theta, system.noise), None
         if system.widening is not None:
             doubt = Doubt.of(system, root(system.widening), lanes)._replace(apart=self.length * system.widening.any())
         self.first = packed(Progress.first(system, False, lanes), doubt)
+
+    def marked(self, run: Callable) -> Callable:
+        if self.under_small_jit:
+            return as_kernel(run, self.kind, True)
+        return run if self.kind.lanes else guest_kernel(run, self.kind.n, self.kind.m)
 
     def samples_in(self, piece: Array) -> Array:
         return jnp.clip(self.length - piece * self.size, 0, self.size)

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +16,14 @@ from canonjax.linalg import symmetric
 # XLA writes fast code of its own for a product with no side over the first size, and rows or columns within the second.
 LONGEST_SIDE = 128
 BAND = 32
+# By default XLA hands a product to a library, and a sum of more terms than this. A kernel can call neither.
+MOST_TERMS = 4095
+as_sums: ContextVar[bool] = ContextVar("as_sums", default=False)  # whether products are to be written as smaller sums
 
 
 def product(*matrices: Array) -> Array:
     """The product of 2-D matrices, from the left."""
-    return functools.reduce(_padded_product, matrices)[:, : matrices[-1].shape[1]]
+    return functools.reduce(_summed_product if as_sums.get() else _padded_product, matrices)[:, : matrices[-1].shape[1]]
 
 
 def symmetric_sum(base: Array, added: Sequence[Array] = (), taken: Sequence[Array] = ()) -> Array:
@@ -73,6 +77,11 @@ def _padded_product(a: Array, b: Array) -> Array:
         return functools.reduce(operator.add, terms)
 
     return jnp.concatenate([band(rows) for rows in _bands(len(a), BAND if width > BAND else LONGEST_SIDE)])
+
+
+def _summed_product(a: Array, b: Array) -> Array:
+    a, b = _formed(a), _formed(b)
+    return _formed(jnp.concatenate([(a[rows, :, None] * b).sum(1) for rows in _bands(len(a), MOST_TERMS // b.size)]))
 
 
 def _is_padded(width: int) -> bool:

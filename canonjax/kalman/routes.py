@@ -18,16 +18,20 @@ from canonjax.kalman.loops import SEQUENTIAL
 from canonjax.kalman.observed import Observed, parts_of, per_model
 from canonjax.kalman.parallel import PARALLEL
 from canonjax.kalman.parallel_stream import in_segments
-from canonjax.kalman.prior import known_start
+from canonjax.kalman.prior import Start, known_start
 from canonjax.kalman.segment import Segment, Solution
 from canonjax.kalman.stream import streamed
-from canonjax.kalman.system import System
-from canonjax.kalman.traced import by_passes, by_scans, loglik_by_passes, suits_scans
+from canonjax.kalman.traced import by_passes, by_scans, loglik_by_passes
+from canonjax.model import Model
 
 # On a GPU, fewer traced records than this go by the parallel-in-time recursions.
 _MANY = 8
 
-_start_of = per_model(lambda model: known_start(parts_of(model).system))
+
+@per_model
+def _start_of(model: Model) -> Start:
+    with jax.core.eval_context(), on_host():
+        return known_start(parts_of(model).system)
 
 
 def solve(
@@ -91,24 +95,19 @@ def _by_length(y: Any) -> dict[int, np.ndarray]:
 def _traced_parts(
     observed: Observed, wanted: Callable | None, parallel: bool, predicts: bool
 ) -> Iterator[tuple[Any, Solution]]:
-    parts = parts_of(observed.model)
+    parts, scanned = parts_of(observed.model), parallel or platform() != "cpu"
+    system = parts.system if parts.traced or scanned else _start_of(observed.model).system
     for rows in _by_length(observed.y).values():
         longest = max(len(observed.y[i]) for i in rows) if isinstance(observed.y, list) else observed.y.shape[1]
         data = _segments(observed, rows, longest + 1)
-        if parallel or platform() != "cpu":
-            solution = by_scans(parts.system, data, wanted, PARALLEL if parallel else SEQUENTIAL)
+        if scanned:
+            solution = by_scans(system, data, wanted, PARALLEL if parallel else SEQUENTIAL)
+        elif wanted or predicts:
+            solution = by_passes(system, data, wanted)
         else:
-            solution = _on_cpu(parts.system, data, wanted, predicts)
+            nothing = np.empty((len(rows), 0))
+            solution = Solution(loglik_by_passes(system, data), nothing, nothing, [])
         yield rows, solution._replace(loglik=solution.loglik.sum())
-
-
-def _on_cpu(system: System, data: Segment, wanted: Callable | None, predicts: bool) -> Solution:
-    scanned = suits_scans(system, data.seen)
-    scanned = None if is_traced(scanned) else bool(scanned)
-    if wanted or predicts:
-        return by_passes(system, data, wanted, scanned)
-    nothing = np.empty((len(data.y), 0))
-    return Solution(loglik_by_passes(system, data, scanned), nothing, nothing, [])
 
 
 def _segments(observed: Observed, rows: np.ndarray, size: int) -> Segment:

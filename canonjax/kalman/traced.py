@@ -6,11 +6,9 @@ their covariances settle: there they give the values and the log-likelihood's gr
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.batching import each_record, sharing_gains
@@ -25,13 +23,6 @@ from canonjax.kalman.system import Gain, System, predict
 from canonjax.linalg import one_by_one, symmetric
 
 _MOST_DOUBT = 1e8  # see `Scored.doubt`
-# Tuning: the most states and outputs for which scans beat the passes, and the share of samples with gaps that it takes.
-_SMALL, _MANY_GAPS = 10, 0.01
-
-
-def suits_scans(system: System, seen: Array) -> Any:
-    """Whether they are quicker than the passes on a CPU, record by record. Traced if only the values can tell."""
-    return len(system.noise) <= _SMALL and 1 - seen.all(-1).mean() > _MANY_GAPS
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -45,33 +36,23 @@ def by_scans(system: System, data: Segment, wanted: Callable | None, scans: Scan
     return each_record(lambda system, data: _scanned(system, data, wanted, scans), system, data)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def by_passes(system: System, data: Segment, wanted: Callable | None, scanned: bool | None) -> Solution:
-    """`scanned` is what `suits_scans` gives, or None if that is traced."""
-    solution = sharing_gains(lambda system, data: _quickest(system, data, wanted, scanned))
+@functools.partial(jax.jit, static_argnums=2)
+def by_passes(system: System, data: Segment, wanted: Callable | None) -> Solution:
+    solution = sharing_gains(lambda system, data: solution_by_pieces(system, data, wanted))
     return with_derivatives_of(
         lambda system, data: by_scans(system, data, wanted, SEQUENTIAL),
         lambda system, data: each_record(solution, with_prior(system), data),
     )(system, data)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def loglik_by_passes(system: System, data: Segment, scanned: bool | None) -> Array:
-    value = sharing_gains(lambda system, data: _quickest(system, data, None, scanned).loglik)
+@jax.jit
+def loglik_by_passes(system: System, data: Segment) -> Array:
+    value = sharing_gains(lambda system, data: solution_by_pieces(system, data, None).loglik)
     loglik = with_gradient(
         lambda system, *data: value(system, Segment(*data)),
         with_derivatives_of(_loglik_and_autodiff, _loglik_and_score),
     )
     return each_record(lambda system, data: loglik(system, *data), with_prior(system), data)
-
-
-def _quickest(system: System, data: Segment, wanted: Callable | None, scanned: bool | None) -> Solution:
-    """Of one record, or of several in lanes."""
-    passes = functools.partial(solution_by_pieces, system, data, wanted)
-    scans = functools.partial(_scanned, system, data, wanted, SEQUENTIAL)
-    if data.y.ndim > 2 or scanned is False:
-        return passes()
-    return scans() if scanned else lax.cond(suits_scans(system, data.seen), scans, passes)
 
 
 def _loglik_and_score(system: System, *data: Array) -> tuple[Array, tuple]:
