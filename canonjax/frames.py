@@ -158,6 +158,8 @@ def _from_frame(title: str, frame: Any) -> _Part:
     if frame.empty and not (len(frame) and title.startswith("u")):
         raise ValueError(f"{title} is empty: it has shape {frame.shape}, expected (samples, channels)")
     names = column_names(frame)
+    if len(set(names)) == len(names) and all(dtype == np.float64 for dtype in frame.dtypes):  # usual, and quick
+        return _Part(np.array(frame.to_numpy(), order="C"), frame.index, names)
     values = np.empty(frame.shape)
     for j, (name, (_, column)) in enumerate(zip(names, frame.items(), strict=True)):
         if names.index(name) != j:

@@ -22,15 +22,7 @@ _ROUNDING = 1e-9
 
 
 def _on_device(name: str) -> Any:
-    """A checked array becomes JAX's when it is first read, as that takes longer than filtering a short record."""
-
-    def placed(model: "Model") -> Array:
-        if (array := model.held()[name]) is None or is_traced(array):
-            return array
-        with jax.core.eval_context(), jax.enable_x64(True):
-            return jax.device_put(array)
-
-    return functools.cached_property(placed)
+    return functools.cached_property(lambda model: model._placed[name])
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -99,6 +91,13 @@ class Model:
     @property
     def delay(self) -> np.ndarray:
         return np.array(self._delay, dtype=int)
+
+    @functools.cached_property
+    def _placed(self) -> dict[str, Any]:
+        """The arrays become JAX's when one is first read, as that takes longer than filtering a short record."""
+        known = {name: array for name, array in self.held().items() if not is_traced(array)}
+        with jax.core.eval_context(), jax.enable_x64(True):
+            return self.held() | jax.device_put(known)
 
     def _shape(self, name: str) -> tuple[int, ...]:
         return (self._checked or vars(self))[name].shape

@@ -63,7 +63,8 @@ def regular_grid(index: pd.Index, locate: Locate = row_from_zero) -> Grid:
     times = as_times(index)
     if times is None:
         return Grid(np.arange(len(index)), pd.RangeIndex, None)
-    _check_order(times, locate)
+    if not _is_plainly_in_order(times):
+        _check_order(times, locate)
 
     def describe(position: int) -> str:
         return f"{locate(position)} at {times[position]}"
@@ -76,8 +77,9 @@ def regular_grid(index: pd.Index, locate: Locate = row_from_zero) -> Grid:
         grid = _clock_grid(times, describe)
     else:
         grid = _number_grid(times, describe)
-    widest = int(np.diff(grid.rows, prepend=0).argmax())
-    check_growth(len(grid), len(times), f"the widest gap ends in {describe(widest)}. Correct it, or split the record")
+    if len(grid) > len(times):
+        widest = describe(int(np.diff(grid.rows, prepend=0).argmax()))
+        check_growth(len(grid), len(times), f"the widest gap ends in {widest}. Correct it, or split the record")
     dt = grid.dt if times.dtype.kind in "if" else lasting(grid.dt, grid.dt)
     return Grid(grid.rows, lambda count: grid.stamps(count).rename(index.name), dt)
 
@@ -120,6 +122,11 @@ def check_stamped(times: pd.Index, locate: Locate) -> None:
     unknown = ~np.isfinite(times) if times.dtype.kind == "f" else times.isna()
     if unknown.any():
         raise ValueError(f"the time is missing or infinite in {locate(int(unknown.argmax()))}, expected a finite time")
+
+
+def _is_plainly_in_order(times: pd.Index) -> bool:
+    """pandas remembers these of an index."""
+    return times.dtype.kind != "f" and times.is_monotonic_increasing and times.is_unique and not times.hasnans
 
 
 def _check_order(times: pd.Index, locate: Locate) -> None:
@@ -176,8 +183,11 @@ def _fit_line(ticks: np.ndarray, rows: np.ndarray, unit: float = 1.0) -> tuple[f
 def _number_grid(times: pd.Index, describe: Locate) -> Grid:
     values = times.to_numpy()
     ticks = (values - values[0]).astype(float)
-    rows = _count_steps(ticks, describe)
-    shift, step = _fit_line(ticks, rows)
+    if isinstance(times, pd.RangeIndex) and len(times) > 1:  # the usual case, and a quick one
+        rows, shift, step = np.arange(len(times)), 0.0, float(times.step)
+    else:
+        rows = _count_steps(ticks, describe)
+        shift, step = _fit_line(ticks, rows)
     dt = step if len(times) > 1 else None
     if values.dtype.kind == "i" and step % 1 == 0:
         first, stride = int(values[0]) + round(shift), int(step)

@@ -78,3 +78,19 @@ def test_a_model_survives_transformations_and_copying():
     assert jax.jit(jax.grad(lambda model: -model.R.sum()))(model).R == -1
     for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
         assert repr(twin) == repr(model) and "delay=(3,)" in repr(twin)
+
+
+def test_arrays_read_back_as_jax_arrays_wherever_they_are_first_read():
+    inside, narrow = cj.Model(**BASE), cj.Model(**BASE)
+    jax.jit(lambda x: inside.F @ x)(np.ones(2))
+    with jax.enable_x64(False):
+        assert narrow.F.dtype == np.float64
+    for array in jax.tree.leaves((inside, narrow)):
+        assert isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+
+
+def test_a_write_into_a_results_arrays_is_seen_by_the_next_call():
+    model, y = jax.tree.map(np.array, cj.Model(**BASE)), np.arange(5.0)
+    before = cj.loglik(model, y)
+    model.R[...] *= 3
+    assert before != cj.loglik(model, y) == cj.loglik(cj.Model(**BASE).replace(R=model.R), y)

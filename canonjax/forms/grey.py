@@ -94,7 +94,7 @@ def discretize(model: Model, dt: float) -> Model:
     require_one_model(model)
     if np.ndim(dt) or not 0 < as_float("dt", dt) < np.inf:
         raise ValueError(f"dt must be a positive number, found {dt!r}")
-    if not is_traced(model.S) and np.any(model.S):
+    if not is_traced(model.S) and np.asarray(model.S).any():
         raise ValueError("model has a nonzero S, expected none: the noise of a sample is independent of the process's")
     F, B, Q = _integrate(model.F, model.B, model.Q, dt)
     return model.replace(F=F, Q=Q, dt=dt, **({"B": B} if model.n_inputs else {}))
