@@ -16,10 +16,17 @@ from timing import row, table
 
 import canonjax as cj
 
+
+def filtered(model, y):
+    """What dynamax returns."""
+    result = cj.kalman_filter(model, y)
+    return result.loglik, result.mean, result.cov
+
+
 CALLS = {
     "`loglik`": (cj.loglik, dynamax_loglik),
     "Its gradient": (jax.grad(cj.loglik), jax.grad(dynamax_loglik)),
-    "`kalman_filter`": (cj.kalman_filter, inference.lgssm_filter),
+    "`kalman_filter`": (filtered, inference.lgssm_filter),
     "`rts_smoother`": (cj.rts_smoother, inference.lgssm_smoother),
 }
 

@@ -28,7 +28,8 @@ from canonjax.kalman.products import onto, product, symmetric_sum, times
 from canonjax.kalman.segment import filled, filtered
 from canonjax.kalman.settled import SETTLED, lengthened
 from canonjax.kalman.system import System
-from canonjax.kalman.updates import Update, dense_update, wide_update
+from canonjax.kalman.updates import Update, dense_update
+from canonjax.kalman.wide import wide_update
 
 # Tuning: the most numbers in a piece's slots, which should stay in the cache, and the fewest slots.
 _SLOT_NUMBERS = 1 << 18

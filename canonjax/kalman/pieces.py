@@ -4,7 +4,6 @@ It cannot be differentiated or batched. Fresh memory costs more than the arithme
 not kept: the way back works each piece's out again. Lanes are the last axis of y and u, and the first of the results.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -122,8 +121,9 @@ def scored_from(system: System, feed: Feed, take: Callable, kept: Any, under_sma
 
     blank = jnp.zeros(shape).ravel(), jnp.zeros(feed.lanes + (2 * n + m + r,) * 2), kept
     ending, adjoint, (total, moments, kept) = pieces.there_and_back(Slopes, unless_idle, blank)
-    first = functools.partial(after_shift, W=adjoint.W, widening=system.widening)
-    first = (jax.vmap(first, -1) if feed.lanes else first)(adjoint.r)
+    first = (jax.vmap(after_shift, (1, None, None)) if feed.lanes else after_shift)(
+        adjoint.r, adjoint.W, system.widening
+    )
     moments += jnp.pad(total.reshape(shape), (0, r))
     return ending.loglik, moments, first, jnp.abs(first.cov * adjoint.W).sum((-2, -1)), kept
 

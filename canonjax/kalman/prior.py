@@ -90,8 +90,8 @@ def known_start(system: System) -> Start:
 
 @waited_for
 def _split_prior(system: System) -> tuple[Array]:
-    system = _share_widening(system)
-    return (jnp.stack([system.P0, system.widening, root(system.widening)]),)
+    *_, P0, widening = _share_widening(system)
+    return (jnp.stack([P0, widening, root(widening)]),)
 
 
 @np.errstate(all="ignore")

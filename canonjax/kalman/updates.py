@@ -10,7 +10,6 @@ from canonjax.arrays import Array
 from canonjax.kalman.faults import is_singular
 from canonjax.kalman.products import product, symmetric_sum, times
 from canonjax.kalman.system import System
-from canonjax.kalman.wide import predict_wide
 from canonjax.linalg import invert_positive, refined
 
 
@@ -49,17 +48,3 @@ def dense_update(system: System, corrects: bool, P: Array, seen: Array) -> Updat
         return jnp.split(times_all(e), [n, n + m])
 
     return Update(seen, Kt, weight, product(weight, H), correction, respond, logdet, following)
-
-
-def wide_update(system: System, corrects: bool, P: Array, seen: Array) -> Update:
-    """Only `weight` itself is m x m."""
-    n = system.order
-    gain, following, correction, weight_H, precisions = predict_wide(system, P, seen)
-    times_correction, times_columns = times(correction), times(system.theta[:, :n].T)
-
-    def respond(e: Array) -> list[Array]:
-        change = times_correction(e)
-        push, explained = jnp.split(times_columns(change), [n])
-        return [push, (precisions * (e - explained).T).T, change[: n * corrects]]
-
-    return Update(seen, gain.K.T, gain.weight, weight_H, correction, respond, gain.logdet, following)

@@ -5,8 +5,9 @@ import numpy as np
 
 from canonjax.arrays import Array
 from canonjax.kalman.first_state import widen
-from canonjax.kalman.products import product, symmetric_sum
-from canonjax.kalman.system import Gain, System
+from canonjax.kalman.products import product, symmetric_sum, times
+from canonjax.kalman.system import System
+from canonjax.kalman.updates import Update
 
 
 def is_wide(system: System) -> bool:
@@ -20,11 +21,8 @@ def is_wide(system: System) -> bool:
     return bool((uncertainty < 1e3 * variances).all())
 
 
-def predict_wide(system: System, P: Array, seen: Array) -> tuple[Gain, Array, Array, Array, Array]:
-    """What `system.predict` gives, then the transposed filter gain, weight H, and the precisions of the outputs seen.
-
-    The last three are for callers that leave the m x m weight itself uncomputed.
-    """
+def wide_update(system: System, corrects: bool, P: Array, seen: Array) -> Update:
+    """Only `weight` itself is m x m."""
     n, H = system.order, system.H
     variances = jnp.diagonal(system.noise)[n:]
     precisions = seen / variances
@@ -32,7 +30,13 @@ def predict_wide(system: System, P: Array, seen: Array) -> tuple[Gain, Array, Ar
     # Taken as n records, the unit vectors give r = (I + P H' R^-1 H)^-1.
     posterior = widen(jnp.eye(n), product(H.T, pull), P)
     correction, logdet = product(pull, posterior.cov), posterior.logdet / n + seen @ jnp.log(variances)
-    K, weight = product(correction, system.F.T).T, jnp.diag(precisions) - product(pull, correction.T)
-    gain = Gain(P, K, system.F - product(K, H), weight, logdet)
+    Kt, weight = product(correction, system.F.T), jnp.diag(precisions) - product(pull, correction.T)
     following = symmetric_sum(system.noise[:n, :n], (system.F, posterior.cov, system.F.T))
-    return gain, following, correction, product(pull, posterior.r), precisions
+    times_correction, times_columns = times(correction), times(system.theta[:, :n].T)
+
+    def respond(e: Array) -> list[Array]:
+        change = times_correction(e)
+        push, explained = jnp.split(times_columns(change), [n])
+        return [push, (precisions * (e - explained).T).T, change[: n * corrects]]
+
+    return Update(seen, Kt, weight, product(pull, posterior.r), correction, respond, logdet, following)
