@@ -6,10 +6,12 @@ summed over the channels j. The first state is the gain of one more channel, an 
 
 import numpy as np
 
+from canonjax.estimate.regularised import product_for, scipy_linalg
 from canonjax.kalman.lags import lag_sums
 
 _LEAST_EIGENVALUE = 1e-11  # of the scaled equations; below it they lose too many digits
 _POWERS = 64  # of A, held at once
+_BLOCK = 2048  # numbers that are worth a call of their own
 
 
 class NormalEquations:
@@ -33,14 +35,12 @@ class NormalEquations:
         """The best parameters for errors of covariance root root', and those errors."""
         (m, n), whiten, free = self.H.shape, np.linalg.inv(root), np.flatnonzero(self.is_free)
         gram, sizes = self._gram(whiten @ self.H)
-        rows, scale = gram[free], np.sqrt(sizes[free]) + 1e-100
-        normal = rows.take(free, 1) / np.outer(scale, scale)
-        np.linalg.cholesky(normal - _LEAST_EIGENVALUE * np.eye(len(free)))
+        rows = gram[free]
         target, found = np.zeros((2, *self.is_free.shape))
         target[n:, 1 : 1 + m] = whiten
-        found[self.is_free] = np.linalg.solve(normal, rows @ target.ravel() / scale) / scale
+        found[self.is_free] = solve_normal(rows.take(free, 1), rows @ target.ravel(), sizes[free])
         gain, direct = found[:n], root @ found[n:]
-        return np.concatenate([gain[:, 1:-1].ravel(), direct[self.is_free[n:]]]), self._errors(gain, direct)
+        return np.concatenate([gain.T[1:-1].ravel(), direct[self.is_free[n:]]]), self._errors(gain, direct)
 
     def _gram(self, H: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The regressors' products, for every entry of [gain; direct], and the size of the terms on the diagonal.
@@ -62,19 +62,41 @@ class NormalEquations:
         return gram, sizes
 
     def _errors(self, gain: np.ndarray, direct: np.ndarray) -> np.ndarray:
-        states = self.z[:-1] @ gain.T
-        for k, square in enumerate(self.squares):
-            states[1 << k :] += states[: -(1 << k)] @ square.T
+        states = propagated(self.z[:-1] @ gain.T, self.A.T)
         return self.z[1:, 1 : 1 + len(direct)] - states @ self.H.T - self.z[1:] @ direct.T
+
+
+def solve_normal(gram: np.ndarray, right: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Raises LinAlgError where rounding, in terms of these `sizes` on the diagonal, would cost too many digits."""
+    lapack = scipy_linalg().lapack
+    if lapack.dpotrf((gram - np.diag(_LEAST_EIGENVALUE * sizes)).T, clean=False, overwrite_a=True)[1]:
+        raise np.linalg.LinAlgError("the normal equations are ill-conditioned")
+    return lapack.dposv(gram.T, right)[1]
+
+
+def propagated(drive: np.ndarray, A: np.ndarray, lag: int = 1) -> np.ndarray:
+    """x[k] = x[k - lag] A^lag + drive[k], in place in a contiguous `drive`: by doubling, and then block by block."""
+    rows, power = drive.reshape(-1, len(A)), np.linalg.matrix_power(A, lag)
+    step = lag * len(rows) // len(drive)
+    while step < len(rows) and step * len(A) < _BLOCK:
+        later = rows[step:]
+        later += rows[:-step].dot(power)
+        step, power = 2 * step, power.dot(power)
+    for first in range(step, len(rows), step):
+        later = rows[first : first + step]
+        later += rows[first - step : first - step + len(later)].dot(power)
+    return drive
 
 
 def free_responses(A: np.ndarray, H: np.ndarray, steps: int) -> np.ndarray:
     """H A^k for k < steps, over any leading axes."""
-    (*batch, m, n), responses, power = H.shape, H, A
-    while responses.shape[-2] < steps * m:
-        responses = np.concatenate([responses, responses @ power], axis=-2)
-        power = power @ power
-        power[np.abs(power) < 1e-60] = 0  # subnormal numbers are slow
+    (*batch, m, n), responses, power, times = H.shape, H, A, product_for(A)
+    for doubling in range((steps - 1).bit_length()):
+        if doubling:
+            power = times(power, power)
+        if doubling > 5:
+            power[np.abs(power) < 1e-60] = 0  # subnormal numbers are slow
+        responses = np.concatenate([responses, times(responses, power)], -2)
     return responses[..., : steps * m, :].reshape(*batch, steps, m, n)
 
 

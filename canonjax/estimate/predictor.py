@@ -5,13 +5,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from canonjax.estimate.normal_equations import NormalEquations, free_responses
+from canonjax.estimate.normal_equations import NormalEquations, free_responses, propagated, solve_normal
+from canonjax.estimate.regularised import cholesky, inverse_of, orthonormal, upper_factor
+from canonjax.estimate.windows import slid
 
 MOST_SAMPLES = 4000
 _MOST_WORK = 1e9  # rows times columns squared
 # The normal equations are quicker than a table of more work than this, up to this order.
-_SMALL_WORK = 4e5
+_SMALL_WORK = 3e6
 _LARGEST_ORDER = 40
+_LAGS = 16  # that one product filters, before the recursion takes over
 
 # From a root of Sigma_e and the parameters so far, to the best parameters and their errors.
 Solver = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -19,15 +22,15 @@ Solver = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 def fit_linear_part(
     A: np.ndarray, H: np.ndarray, gain: np.ndarray, D: np.ndarray, Sigma_e: np.ndarray, records: list[np.ndarray],
-    feedthrough: bool,
+    feedthrough: bool, most_samples: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray] | None:  # fmt: skip
     """The best gain, D, level and Sigma_e for records z = [y, u, 1], each with a free first state.
 
     What the data does not determine stays as given. None if the affordable samples are too few.
     """
     (m, n), r = H.shape, D.shape[1]
-    theta = np.concatenate([gain.ravel(), np.c_[D[:, : r * feedthrough], np.zeros(m)].ravel()])
-    pieces = _affordable(records, min(MOST_SAMPLES, int(_MOST_WORK / (m * len(theta) ** 2))), n)
+    theta = np.concatenate([gain.T, np.concatenate([D[:, : r * feedthrough], np.zeros((m, 1))], 1)], axis=None)
+    pieces = _affordable(records, min(most_samples, int(_MOST_WORK / (m * len(theta) ** 2))), n)
     samples = sum(map(len, pieces))
     spare = samples - (len(theta) + n * len(pieces)) / m
     if spare < max(samples / 2, 2 * m) or not all(np.isfinite(z).all() for z in pieces):
@@ -39,7 +42,7 @@ def fit_linear_part(
             solved = _reweighted(NormalEquations(A, H, pieces[0], feedthrough), theta, Sigma_e, n)
     theta, Sigma_e = solved or _reweighted(_by_table(A, H, pieces, feedthrough), theta, Sigma_e, n * len(pieces))
     direct = theta[gain.size :].reshape(m, -1)
-    return theta[: gain.size].reshape(gain.shape), direct[:, :-1] if feedthrough else D, direct[:, -1], Sigma_e
+    return theta[: gain.size].reshape(-1, n).T, direct[:, :-1] if feedthrough else D, direct[:, -1], Sigma_e
 
 
 def is_nearly_exact(Sigma_e: np.ndarray) -> bool:
@@ -50,22 +53,23 @@ def is_nearly_exact(Sigma_e: np.ndarray) -> bool:
 def _reweighted(solver: Solver, theta: np.ndarray, Sigma_e: np.ndarray, used_up: int) -> tuple[np.ndarray, np.ndarray]:
     m = len(Sigma_e)
     for _ in range(1 if m == 1 else 2):
-        theta, errors = solver(np.linalg.cholesky(Sigma_e), theta)
+        theta, errors = solver(cholesky(Sigma_e, 0.0), theta)
         Sigma_e = errors.T @ errors / (len(errors) - used_up / m)
-        Sigma_e += np.diag(1e-13 * np.diag(Sigma_e) + 1e-20)
+        Sigma_e.flat[:: m + 1] = (1 + 1e-13) * Sigma_e.diagonal() + 1e-20
     return theta, Sigma_e
 
 
 def _by_table(A: np.ndarray, H: np.ndarray, pieces: list[np.ndarray], feedthrough: bool) -> Solver:
-    responses = free_responses(A, H, max(map(len, pieces)))
-    tables = [_regressors(responses[: len(z)], z, feedthrough) for z in pieces]
+    m, n = H.shape
+    tables = [_regressors(A, H, z, feedthrough) for z in pieces]
 
     def solver(root: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        whiten = np.linalg.inv(root)
-        table = np.vstack([_without_first_state(whiten @ t, whiten @ responses[: len(t)]) for t in tables])
-        regressors, target = table[:, :-1], table[:, -1]
+        whiten = inverse_of(root)
+        parts = [_without_first_state(whiten.dot(one.reshape(m, -1)).reshape(one.shape), n) for one in tables]
+        rows = (np.concatenate(parts, 1) if parts[1:] else parts[0]).reshape(-1, n + len(theta) + 1)
+        regressors, target = rows[:, n:-1], rows[:, -1]
         theta = theta + _least_squares(regressors, target - regressors @ theta)
-        return theta, (target - regressors @ theta).reshape(-1, len(H)) @ root.T
+        return theta, root.dot((target - regressors @ theta).reshape(m, -1)).T
 
     return solver
 
@@ -73,11 +77,12 @@ def _by_table(A: np.ndarray, H: np.ndarray, pieces: list[np.ndarray], feedthroug
 def _least_squares(regressors: np.ndarray, target: np.ndarray) -> np.ndarray:
     """The shortest solution, in columns of unit length. The normal equations serve where they lose few digits."""
     gram = regressors.T @ regressors
-    scale = np.sqrt(gram.diagonal()) + 1e-100
-    gram /= scale * scale[:, None]
-    if np.linalg.eigvalsh(gram)[0] > 1e-5:
-        return np.linalg.solve(gram, target @ regressors / scale) / scale
-    return np.linalg.lstsq(regressors / scale, target, rcond=1e-10)[0] / scale
+    try:
+        return solve_normal(gram, target @ regressors, gram.diagonal())
+    except np.linalg.LinAlgError:
+        scale = np.sqrt(gram.diagonal()) + 1e-100
+        triangle = upper_factor(np.column_stack([regressors, target]))
+        return np.linalg.lstsq(triangle[:, :-1] / scale, triangle[:, -1], rcond=1e-10)[0] / scale
 
 
 def _affordable(records: list[np.ndarray], budget: int, order: int) -> list[np.ndarray]:
@@ -90,19 +95,25 @@ def _affordable(records: list[np.ndarray], budget: int, order: int) -> list[np.n
     return pieces
 
 
-def _regressors(responses: np.ndarray, z: np.ndarray, feedthrough: bool) -> np.ndarray:
-    """(N, m, parameters + 1): the prediction's derivatives by the gain, by [D, level], and last y itself."""
-    N, m, _ = responses.shape
-    size = 1 << (2 * N - 1).bit_length()
-    spectra = np.fft.rfft(responses.transpose(1, 2, 0), size)[:, :, None] * np.fft.rfft(z[:, :-1].T, size)
-    filtered = np.zeros((N, m, spectra[0, ..., 0].size))
-    filtered[1:] = np.fft.irfft(spectra, size).reshape(m, -1, size)[..., : N - 1].transpose(2, 0, 1)
-    direct = np.eye(m)[:, :, None] * z[:, None, None, m if feedthrough else -1 :]
-    return np.concatenate([filtered, direct.reshape(N, m, -1), z[:, :m, None]], axis=-1)
+def _regressors(A: np.ndarray, H: np.ndarray, z: np.ndarray, feedthrough: bool) -> np.ndarray:
+    """(m, N, columns): the prediction's derivatives by the first state, by gain', by [D, level], and last y itself."""
+    (m, n), (N, p) = H.shape, z.shape
+    drive = np.zeros((p, N + _LAGS - 1))  # the first state is the gain of an impulse
+    drive[0, _LAGS - 1], drive[1:, _LAGS:] = 1, z[:-1, :-1].T
+    recent = slid(drive, N, _LAGS).swapaxes(0, 1).reshape(-1, _LAGS)
+    lately = recent.dot(free_responses(A, H, _LAGS)[::-1].reshape(_LAGS, -1))
+    filtered = propagated(lately.reshape(N, p, m, n), A, _LAGS).transpose(2, 0, 1, 3)
+    present = z[:, m if feedthrough else -1 :]
+    table = np.zeros((m, N, p * n + m * present.shape[1] + 1))
+    table[..., : p * n].reshape(m, N, p, n)[:], table[..., -1] = filtered, z[:, :m].T
+    for i, own in enumerate(table):
+        own[:, p * n + i * present.shape[1] :][:, : present.shape[1]] = present
+    return table
 
 
-def _without_first_state(table: np.ndarray, responses: np.ndarray) -> np.ndarray:
-    """The table's rows, less what a free first state explains. It is changed in place."""
-    rows, basis = table.reshape(-1, table.shape[-1]), np.linalg.qr(responses.reshape(-1, responses.shape[-1]))[0]
-    rows -= basis @ (basis.T @ rows)
-    return rows
+def _without_first_state(table: np.ndarray, n: int) -> np.ndarray:
+    """The table, less what its first n columns explain. It is changed in place."""
+    rows = table.reshape(-1, table.shape[-1])
+    basis = orthonormal(rows[:, :n])
+    rows -= basis.dot(basis.T.dot(rows))
+    return table

@@ -36,10 +36,22 @@ def window_moments(total: WindowSums) -> tuple[np.ndarray, np.ndarray]:
     return mean, gram
 
 
-def slid(rows: np.ndarray, width: int, p: int) -> np.ndarray:
-    """A view (..., width, width * p) of the first `width` windows along rows that hold samples of p channels."""
-    shape, step = (*rows.shape[:-1], width, width * p), rows.strides[-1]
-    return np.lib.stride_tricks.as_strided(rows, shape, (*rows.strides[:-1], p * step, step), writeable=False)
+def record_moments(z: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """`window_moments` of one record from the windows themselves, which is quicker while they are few."""
+    count, p = len(z) - width + 1, z.shape[1] - 1
+    windows = slid(z[:, :-1].ravel(), count, width * p, p).copy()
+    mean = np.full(count, z[0, -1] / count) @ windows
+    gram = windows.T @ windows
+    gram /= count
+    gram -= mean[:, None] * mean
+    return mean, gram
+
+
+def slid(rows: np.ndarray, count: int, size: int, step: int = 1) -> np.ndarray:
+    """The first windows along each row, `step` apart: (..., count, size). They share their memory."""
+    rows = np.ascontiguousarray(rows)
+    strides = (*rows.strides[:-1], step * rows.itemsize, rows.itemsize)
+    return np.ndarray((*rows.shape[:-1], count, size), rows.dtype, rows, strides=strides)
 
 
 def window_sums(summary: LagSums, width: int) -> WindowSums:
@@ -48,7 +60,7 @@ def window_sums(summary: LagSums, width: int) -> WindowSums:
         raise ValueError(f"width must be from 1 to the {head.shape[-2]} lags that were kept, found {width}")
     batch, p = sums.shape[:-3], sums.shape[-1]
     both_ways = np.concatenate([sums[..., width - 1 : 0 : -1, :, :], sums[..., :width, :, :].mT], axis=-3)
-    toeplitz = slid(both_ways.swapaxes(-2, -3).reshape(*batch, p, -1), width, p)[..., ::-1, :]
+    toeplitz = slid(both_ways.swapaxes(-2, -3).reshape(*batch, p, -1), width, width * p, p)[..., ::-1, :]
     gram = np.array(toeplitz.swapaxes(-2, -3), order="C").reshape(*batch, width * p, width * p)
 
     # Lag sums also count the windows that hang over a record's ends.
@@ -87,7 +99,7 @@ class Autoregression(NamedTuple):
     ceiling: float  # the best log-likelihood a sample, less what is fitted by chance
 
 
-def autoregression(gram: np.ndarray, windows: np.ndarray, m: int, r: int, feedthrough: bool) -> Autoregression:
+def autoregression(gram: np.ndarray, windows: int, m: int, r: int, feedthrough: bool) -> Autoregression:
     """From one factorisation with the latest samples first. The window's first quarter is left out, to save time."""
     places = np.arange(len(gram)).reshape(-1, m + r)
     places = places[len(places) // 4 :]
