@@ -4,21 +4,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from canonjax.estimate.evidence import Evidence
+from canonjax.estimate.evidence import TELLING, Evidence
 from canonjax.estimate.normal_equations import free_responses
 from canonjax.estimate.predictor import MOST_SAMPLES, is_nearly_exact
-from canonjax.estimate.realization import Realization, covariance_score, error_map, error_score, offsets, refit_predictor
-from canonjax.estimate.regularised import RIDGE, cholesky, divide
+from canonjax.estimate.realization import (
+    Realization,
+    covariance_score,
+    error_map,
+    error_score,
+    offsets,
+    refit_predictor,
+)
 
-_TELLING = 0.01  # nats a sample that are worth a refit
 _TRIAL = 400  # samples that tell the horizons apart on nearly exact data
 
 
 class Choice(NamedTuple):
     found: Realization
     level: np.ndarray  # the outputs' offset
-    index: int  # of the realization that it comes from
-    first_index: int  # of the best before any refit
+    source: int  # the index of the realization that it comes from
+    led_throughout: bool  # whether that one was not seen to trail before the refits
 
 
 class _Refit(NamedTuple):
@@ -34,40 +39,42 @@ def best_of(found: list[Realization], seen: Evidence, feedthrough: bool) -> Choi
     scores = error_score(errors, seen.gram)
     rough = found[leader := int(scores.argmax())]
     chance = (2 * rough.H.size + rough.B.size + rough.D.size * feedthrough) / (2 * seen.windows)
-    if seen.pieces and (scores[leader] - chance < seen.ceiling - _TELLING or is_nearly_exact(rough.Sigma_e)):
-        is_blurred = _blur(errors[leader], rough.Sigma_e) > _TELLING
-        first = _best_on_trial(found, seen.pieces, feedthrough) if is_blurred else leader
-        refits = {first: _refitted(found[first], seen.pieces, feedthrough)}
-        if refits[first].found is not found[first]:
-            margin = 0.0 if is_blurred else _margin(scores[leader], refits[first].score, seen.ceiling, chance * (m == 1))
-            rivals = [i for i, score in enumerate(scores) if i != first and score + margin > scores[leader] + _TELLING]
-            refits |= {i: _refitted(found[i], seen.pieces, feedthrough) for i in rivals}
-            best = max(refits, key=lambda i: refits[i].score)
-            return Choice(_with_growth(found[best], refits[best].found, seen.gram), refits[best].level, best, first)
-    return Choice(rough, offsets(errors[leader], seen.mean, m + r, m), leader, leader)
+    is_blurred = seen.blur > TELLING
+    is_wanting = is_blurred or scores[leader] - chance < seen.ceiling - TELLING or is_nearly_exact(rough.Sigma_e)
+    if seen.pieces and is_wanting:
+        if is_blurred:
+            refits = _refits_by_trial(found, scores, seen, feedthrough)
+        else:  # with one output, what a refit gains by chance is much the same at every horizon
+            refits = _refits_by_score(found, scores, seen, feedthrough, shared_gain=chance * (m == 1))
+        best = max(refits, key=lambda i: refits[i].score)
+        if (refit := refits[best]).found is not found[best]:
+            grown = _with_growth(found[best], refit.found, seen.gram)
+            return Choice(grown, refit.level, best, scores[best] >= scores[leader] - seen.blur)
+    return Choice(rough, offsets(errors[leader], seen.mean, m + r, m), leader, True)
 
 
-def _margin(before: float, after: float, ceiling: float, shared: float) -> float:
-    """By how much another horizon may trail and still overtake: what the refit gained, or half of what it left.
-
-    With one output, the part that is gained by chance is `shared` by all horizons.
-    """
-    return max(after - before - shared, (ceiling - after) / 2)
-
-
-def _blur(errors: np.ndarray, Sigma_e: np.ndarray) -> float:
-    """The nats a sample by which the rounding of the window's moments may move the score of this `error_map`."""
-    whitened = divide(cholesky(Sigma_e), errors)
-    return RIDGE * float(np.vdot(whitened, whitened)) / 2
+def _refits_by_score(
+    found: list[Realization], scores: np.ndarray, seen: Evidence, feedthrough: bool, shared_gain: float
+) -> dict[int, _Refit]:
+    """Of the leader, and of those that trail by less than its refit gained, or than half of what that left."""
+    leader = int(scores.argmax())
+    first = _refitted(found[leader], seen.pieces, feedthrough)
+    margin = max(first.score - scores[leader] - shared_gain, (seen.ceiling - first.score) / 2)
+    rivals = [i for i, score in enumerate(scores) if i != leader and score + margin > scores[leader] + TELLING]
+    return {leader: first} | {i: _refitted(found[i], seen.pieces, feedthrough) for i in rivals}
 
 
-def _best_on_trial(found: list[Realization], pieces: list[np.ndarray], feedthrough: bool) -> int:
-    """Which refits best to the first samples. Errors on the data itself rank what the moments cannot."""
-    if len(found) == 1:
-        return 0
+def _refits_by_trial(
+    found: list[Realization], scores: np.ndarray, seen: Evidence, feedthrough: bool
+) -> dict[int, _Refit]:
+    """Of all, or of the one that refits best to the first samples: the data itself ranks what its moments cannot."""
     m, r = found[0].D.shape
-    samples = max(_TRIAL, 8 * len(found[0].F) * (m + r) // m)
-    return int(np.argmax([_refitted(one, pieces, feedthrough, samples).score for one in found]))
+    samples, kept = max(_TRIAL, 8 * len(found[0].F) * (m + r) // m), list(range(len(found)))
+    if sum(map(len, seen.pieces)) * (len(found) - 1) > samples * len(found):  # a trial saves work
+        winner = max(kept, key=lambda i: _refitted(found[i], seen.pieces, feedthrough, samples).score)
+        # A quiet beginning may favour a horizon that plainly trails on the whole record.
+        kept = [winner] if scores[winner] >= scores.max() - seen.blur else [winner, int(scores.argmax())]
+    return {i: _refitted(found[i], seen.pieces, feedthrough) for i in kept}
 
 
 def _refitted(rough: Realization, pieces: list[np.ndarray], feedthrough: bool, samples: int = MOST_SAMPLES) -> _Refit:

@@ -11,11 +11,12 @@ from canonjax.estimate.windows import WindowSums, autoregression, record_moments
 from canonjax.kalman.lags import compress
 from canonjax.records import Records
 
+TELLING = 0.01  # nats a sample that are worth more work
 # Complete windows, for each number in one, that make it better to skip the gaps than to fill them.
 _ENOUGH_WINDOWS = 10
 _LEAST_REACH = 10  # the data's memory is first judged at this horizon, or at the usual one if that is shorter
 _MARGIN = 10  # a horizon is long enough at twice that memory, or at this many samples more
-_SMALL_WORK = 1.2e7  # samples times the square of a window's size, up to which lag sums do not pay
+_FEW_CHANNELS = 12
 
 Pairs = list[tuple[int, int]]  # horizons, as (past, future)
 
@@ -25,8 +26,8 @@ class Evidence(NamedTuple):
     gram: np.ndarray
     windows: int
     ceiling: float  # the best ARX model's score
+    blur: float  # by how much rounding may have lowered it, and any score near it
     pairs: Pairs  # those worth trying on it
-    holds_memory: bool  # False if a wider window would show more
     pieces: list[np.ndarray]  # the data itself, if it is short enough to refit on
 
 
@@ -38,8 +39,8 @@ class Observations:
         self.m, self.r, self.samples = len(scaling.y_mean), len(scaling.u_mean), sum(records.lengths)
         self.has_gaps = any(np.isnan(y.sum()) for y in records.y)
         self.is_short = self.samples <= MOST_SAMPLES
-        is_one_piece = self.is_short and len(records) == 1 and not self.has_gaps
-        self.whole = [scaled(records.y[0], records.u[0], scaling, delay, fill=False)] if is_one_piece else []
+        is_small = self.is_short and len(records) == 1 and not self.has_gaps and self.m + self.r <= _FEW_CHANNELS
+        self.whole = [scaled(records.y[0], records.u[0], scaling, delay, fill=False)] if is_small else []
 
     def evidence(self, pairs: Pairs) -> Evidence:
         """From the narrowest of these horizons' windows that holds the data's memory, or else from the widest."""
@@ -47,14 +48,15 @@ class Observations:
         # Gaps are costly to fill, so that is done once.
         reach = max(pairs) if self.has_gaps else min(pair for pair in pairs if pair[0] >= least)
         while True:
+            reach = max(pair for pair in pairs if pair[0] < 1.5 * reach[0])  # a near one may save another pass
             mean, gram, windows, pieces = self._moments({sum(pair) for pair in pairs if pair <= reach})
-            memory, ceiling = autoregression(gram, windows, self.m, self.r, self.feedthrough)
+            memory, ceiling, blur = autoregression(gram, windows, self.m, self.r, self.feedthrough)
             needed = memory + min(memory, _MARGIN)
             enough = min((pair for pair in pairs if pair[0] >= needed), default=max(pairs))
             if enough <= reach:
                 served = [pair for pair in pairs if pair <= enough and sum(pair) * (self.m + self.r) <= len(gram)]
-                return Evidence(mean, gram, windows, ceiling, served, enough[0] >= needed, pieces)
-            reach = max(pair for pair in pairs if pair[0] < 1.5 * enough[0])  # a near one may save another pass
+                return Evidence(mean, gram, windows, ceiling, blur, served, pieces)
+            reach = enough
 
     def _moments(self, widths: set[int]) -> tuple[np.ndarray, np.ndarray, int, list[np.ndarray]]:
         """The mean, covariance and number of the widest windows that the gaps allow, and the pieces to refit on.
@@ -62,11 +64,11 @@ class Observations:
         Windows with a gap are skipped, which keeps the estimate consistent. Only if too few are left are gaps filled.
         """
         p, widest = self.m + self.r, max(widths)
-        if self.whole and self.samples * (widest * p) ** 2 < _SMALL_WORK:
+        if self.whole:
             return *record_moments(self.whole[0], widest), self.samples - widest + 1, self.whole
         skipping = [(width, False) for width in sorted(widths, reverse=True) if self.has_gaps]
         for width, fill in [*skipping, (widest, True)]:
-            pieces = self.whole or (list(self._pieces(width, fill)) if self.is_short else [])
+            pieces = list(self._pieces(width, fill)) if self.is_short else []
             total = _summed(pieces or self._pieces(width, fill), width, p + 1)
             if total.windows >= _ENOUGH_WINDOWS * width * p:
                 break

@@ -12,7 +12,19 @@ import numpy as np
 
 from canonjax.estimate.normal_equations import free_responses
 from canonjax.estimate.predictor import MOST_SAMPLES, fit_linear_part
-from canonjax.estimate.regularised import RIDGE, cholesky, divide, finite_or_identity, identity, inverse_of, orthonormal, product_for, scipy_linalg, solve, triangular_root
+from canonjax.estimate.regularised import (
+    RIDGE,
+    cholesky,
+    divide,
+    finite_or_identity,
+    identity,
+    inverse_of,
+    orthonormal,
+    product_for,
+    scipy_linalg,
+    solve,
+    triangular_root,
+)
 from canonjax.estimate.windows import slid
 
 METHODS = ("cca", "n4sid", "moesp", "pbsid")
@@ -62,12 +74,15 @@ def _joint_root(
         state_map = _projected_states(given_inputs, past_root, method, order)
     # Triangular whitening keeps the first n states a function of the first n singular vectors.
     state_map = divide(triangular_root(state_map @ past_root), state_map)
+    state_map *= np.copysign(1, state_map[..., -p, None])  # a singular vector's sign is arbitrary
     states, next_states = state_map @ root[..., : past * p, :], state_map @ root.take(shifted, -2)
     return triangular_root(np.concatenate([states, root[..., past * p :, :], next_states], -2))
 
 
 @functools.lru_cache(maxsize=64)
-def _orders(m: int, r: int, past: int, future: int, feedthrough: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+def _orders(
+    m: int, r: int, past: int, future: int, feedthrough: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
     """A window's places of [past, u[k], y[k]], and the next past's among those.
 
     Then its places of [future inputs, past, future outputs], and the number of those inputs.
@@ -183,7 +198,9 @@ def error_map(realization: Realization, width: int) -> np.ndarray:
     shifted = slid(padded.reshape(*batch, m, -1), width, width * p, p)
     # They tell of the first state, which is regressed out.
     whiten, seen = inverse_of(cholesky(Sigma_e))[..., None, :, :], responses @ cholesky(state_cov)[..., None, :, :]
-    stacked = np.concatenate([np.zeros(F.shape) + identity(n), (whiten @ seen[..., :-1, :, :]).reshape(*batch, -1, n)], -2)
+    stacked = np.concatenate(
+        [np.zeros(F.shape) + identity(n), (whiten @ seen[..., :-1, :, :]).reshape(*batch, -1, n)], -2
+    )
     basis = orthonormal(stacked)  # its first rows are the inverse of the triangular factor
     weights = whiten.mT @ (basis[..., n:, :] @ (seen[..., -1, :, :] @ basis[..., :n, :]).mT).reshape(*batch, -1, m, m)
     return shifted[..., 0, :] - (weights.swapaxes(-2, -3).mT @ shifted[..., :0:-1, :]).sum(-3)
@@ -194,7 +211,9 @@ def prediction_score(realization: Realization, gram: np.ndarray) -> np.ndarray:
 
     It ranks realizations on one `gram`: higher is better. The errors are taken under their own covariance.
     """
-    return error_score(error_map(realization, gram.shape[-1] // sum(realization.D.shape[-2:])), finite_or_identity(gram))
+    return error_score(
+        error_map(realization, gram.shape[-1] // sum(realization.D.shape[-2:])), finite_or_identity(gram)
+    )
 
 
 def error_score(errors: np.ndarray, gram: np.ndarray) -> np.ndarray:

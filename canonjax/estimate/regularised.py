@@ -15,14 +15,19 @@ RIDGE = 1e-14
 
 @functools.cache
 def scipy_linalg() -> Any:
+    """Its BLAS has threads of its own, which hold up NumPy's: work under `single_threaded_blas`."""
     import scipy.linalg
 
     return scipy.linalg
 
 
-@functools.lru_cache(maxsize=16)
 def identity(size: int) -> np.ndarray:
-    """np.eye, shared and read-only."""
+    """np.eye, for reading only. Small ones are shared."""
+    return _shared_identity(size) if size <= 64 else np.eye(size)
+
+
+@functools.cache
+def _shared_identity(size: int) -> np.ndarray:
     matrix = np.eye(size)
     matrix.flags.writeable = False
     return matrix
@@ -44,7 +49,7 @@ def cholesky(matrix: np.ndarray, ridge: float = RIDGE) -> np.ndarray:
     ridged, size = matrix.copy(), matrix.shape[-1]
     variances = ridged.reshape(*matrix.shape[:-2], size * size)[..., :: size + 1]
     floor = np.abs(variances)
-    floor += floor <= 1e-100
+    floor = np.where(floor > 1e-100, floor, 1.0)
     variances += ridge * floor
     if matrix.ndim == 2:
         upper, failed = scipy_linalg().lapack.dpotrf(ridged.T, overwrite_a=True)
@@ -57,7 +62,7 @@ def cholesky(matrix: np.ndarray, ridge: float = RIDGE) -> np.ndarray:
 
 def solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
     """np.linalg.solve, except that a singular matrix gets least squares and leaves the rest of the batch alone."""
-    if matrix.ndim == 2:
+    if matrix.ndim == right.ndim == 2 and right.size:
         *_, solution, failed = scipy_linalg().lapack.dgesv(matrix, right)
         return np.linalg.pinv(finite_or_identity(matrix)) @ right if failed else solution
     try:
@@ -69,7 +74,7 @@ def solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
 def divide(lower: np.ndarray, right: np.ndarray, transposed: bool = False) -> np.ndarray:
     """Solve with an invertible lower-triangular matrix, or with its transpose."""
     if lower.ndim == 2:
-        return scipy_linalg().blas.dtrsm(1.0, lower.T, right.T, 1, 0, transposed).T  # from the right, upper
+        return scipy_linalg().blas.dtrsm(1.0, lower.T, right.T, side=1, trans_a=transposed).T
     return np.linalg.solve(lower.mT if transposed else lower, right)
 
 

@@ -1,11 +1,11 @@
 """Subspace identification of a model from records, without iteration."""
 
 import bisect
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from canonjax.arrays import as_choice, as_count, is_traced
@@ -16,11 +16,13 @@ from canonjax.estimate.realization import METHODS, Realization, error_map, offse
 from canonjax.estimate.regularised import cholesky, identity
 from canonjax.estimate.screening import unfit_reason
 from canonjax.estimate.windows import horizons
-from canonjax.model import Model, as_delay
+from canonjax.model import AXES, Model, as_delay
+from canonjax.parallel import single_threaded_blas
 from canonjax.records import as_records
 
 MOST_IN_WINDOW = 10_000  # numbers: past + future samples of every channel
 _LONG_HORIZON = 32
+_WORTH_THREADS = 2000  # numbers in a window. Below it, the threads of NumPy and of SciPy only hold each other up
 _FAR = 100  # deviations from the outputs' mean, past which their offset gives way to one of the inputs
 
 
@@ -46,30 +48,29 @@ def subspace(
         raise ValueError(f"delay is {max(delay)} samples, expected less than the record's {max(records.lengths)}")
     pairs = _horizons(horizon, order, m, r, records.lengths)
     scaling = scaling_of(records.y, records.u, offset)
-    choice, seen = _search(Observations(records, scaling, delay, feedthrough), order, method, pairs)
-    level = choice.level
-    if offset and r and np.abs(level).max() > _FAR:  # it carries an integrator's drift, which costs digits
-        level = offsets(error_map(choice.found, len(seen.gram) // (m + r)), seen.mean, m + r, m + r)
-    return as_model(choice.found, level, scaling, records.labels.dt, delay)
+    is_large = max(map(sum, pairs)) * (m + r) > _WORTH_THREADS
+    with contextlib.nullcontext() if is_large else single_threaded_blas():
+        seen = Observations(records, scaling, delay, feedthrough).evidence(pairs)
+        choice = _search(seen, lambda pair: realize(seen.gram, m, r, order, *pair, method, feedthrough), feedthrough)
+        level = choice.level
+        if offset and r and np.abs(level).max() > _FAR:  # it carries an integrator's drift, which costs digits
+            level = offsets(error_map(choice.found, len(seen.gram) // (m + r)), seen.mean, m + r, m + r)
+        return as_model(choice.found, level, scaling, records.labels.dt, delay)
 
 
-def _search(data: Observations, order: int, method: str, pairs: Pairs) -> tuple[Choice, Evidence]:
-    """The best of these horizons, of which the first is the usual one.
+def _search(seen: Evidence, realized: Callable[[tuple[int, int]], Realization], feedthrough: bool) -> Choice:
+    """The best of the horizons, of which the first is the usual one.
 
-    On short data a very long one is most of the work and seldom the best, so it waits until the next longest wins.
+    On short data a very long one is most of the work and seldom the best, so it is tried only if the next
+    longest is the best both before and after the refit.
     """
-
-    def realized(seen: Evidence) -> list[Realization]:
-        return [realize(seen.gram, data.m, data.r, order, *pair, method, data.feedthrough) for pair in seen.pairs]
-
-    limit = max(2 * pairs[0][0], _LONG_HORIZON) if data.is_short and not data.has_gaps else np.inf
-    seen = data.evidence([pair for pair in pairs if pair[0] <= limit])
-    found, longest = realized(seen), seen.pairs.index(max(seen.pairs))
-    choice = best_of(found, seen, data.feedthrough)
-    if max(pairs)[0] > limit and not seen.holds_memory and choice.index == choice.first_index == longest:
-        seen = data.evidence([max(pairs)])
-        choice = best_of([found[longest], *realized(seen)], seen, data.feedthrough)
-    return choice, seen
+    limit = max(2 * seen.pairs[0][0], _LONG_HORIZON) if seen.pieces else np.inf
+    pairs = [pair for pair in seen.pairs if pair[0] <= limit]
+    found = [realized(pair) for pair in pairs]
+    choice = best_of(found, seen, feedthrough)
+    if pairs != seen.pairs and pairs[choice.source] == max(pairs) and choice.led_throughout:
+        return best_of([found[choice.source], realized(max(seen.pairs))], seen, feedthrough)
+    return choice
 
 
 def _horizons(horizon: Any, order: int, m: int, r: int, lengths: list[int]) -> Pairs:
@@ -78,7 +79,7 @@ def _horizons(horizon: Any, order: int, m: int, r: int, lengths: list[int]) -> P
         # Windows may leave out the shortest records, but not half of the samples.
         ordered = sorted(lengths)
         typical = ordered[bisect.bisect_left(list(itertools.accumulate(ordered)), sum(lengths) / 2)]
-        kept = [N for N in ordered if N >= typical] if ordered[0] < typical / 2 else ordered
+        kept = [N for N in ordered if typical <= N] if ordered[0] < typical / 2 else ordered
         pairs = horizons(order, m, r, sum(kept), typical, len(kept))
     elif np.shape(horizon) in ((), (2,)):
         past, future = (as_count("horizon", h, least) for h in np.broadcast_to(horizon, 2).tolist())
@@ -118,4 +119,5 @@ def as_model(found: Realization, level: np.ndarray, scaling: Scaling, dt: float 
         "P0_diffuse": np.zeros(F.shape), "u_offset": scaling.u_mean + u_scale * rest,
         "y_offset": scaling.y_mean + scaling.y_scale * level,
     }  # fmt: skip
-    return Model.unchecked(dt, delay, **jax.device_put(arrays))
+    # The covariances are products of roots, so there is nothing to check.
+    return Model.unchecked(dt, delay, _checked={name: arrays[name].copy() for name in AXES})

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from canonjax.estimate.regularised import cholesky
+from canonjax.estimate.regularised import RIDGE, cholesky, divide
 from canonjax.kalman.lags import LagSums
 
 # Horizons are not lengthened past this many numbers in a window: the work grows as its cube.
@@ -37,14 +37,27 @@ def window_moments(total: WindowSums) -> tuple[np.ndarray, np.ndarray]:
 
 
 def record_moments(z: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """`window_moments` of one record from the windows themselves, which is quicker while they are few."""
-    count, p = len(z) - width + 1, z.shape[1] - 1
-    windows = slid(z[:, :-1].ravel(), count, width * p, p).copy()
-    mean = np.full(count, z[0, -1] / count) @ windows
-    gram = windows.T @ windows
+    """`window_moments` of a short record of few channels. Each step down a diagonal swaps one sample."""
+    values, count, p = z[:, :-1], len(z) - width + 1, z.shape[1] - 1
+    shifted = slid(values.T, width, count).swapaxes(0, 1)
+    ends = np.zeros((2, width * p))  # the samples that enter, and those that leave
+    ends[0, p:], ends[1, p:] = values[count:].ravel(), values[: width - 1].ravel()
+    gram = (ends.T * (1, -1)).dot(ends)
+    blocks = gram.reshape(width, p, -1)
+    for earlier, later in zip(blocks[:-1, :, :-p], blocks[1:, :, p:], strict=True):
+        later += earlier
+    blocks += _block_toeplitz(np.vecdot(shifted[:, :, None], shifted[0]))  # it rounds less than a matrix product
+    mean = (shifted[0].sum(1) + (ends[0] - ends[1]).reshape(width, p).cumsum(0)).ravel() * (z[0, -1] / count)
     gram /= count
-    gram -= mean[:, None] * mean
+    gram -= mean[:, None].dot(mean[None])
     return mean, gram
+
+
+def _block_toeplitz(sums: np.ndarray) -> np.ndarray:
+    """A view (..., width, p, width * p) of the symmetric matrix whose first block column is `sums`."""
+    *batch, width, p, _ = sums.shape
+    both_ways = np.concatenate([sums[..., :0:-1, :, :], sums.mT], axis=-3)
+    return slid(both_ways.swapaxes(-2, -3).reshape(*batch, p, -1), width, width * p, p)[..., ::-1, :].swapaxes(-2, -3)
 
 
 def slid(rows: np.ndarray, count: int, size: int, step: int = 1) -> np.ndarray:
@@ -59,9 +72,7 @@ def window_sums(summary: LagSums, width: int) -> WindowSums:
     if not 1 <= width <= head.shape[-2]:
         raise ValueError(f"width must be from 1 to the {head.shape[-2]} lags that were kept, found {width}")
     batch, p = sums.shape[:-3], sums.shape[-1]
-    both_ways = np.concatenate([sums[..., width - 1 : 0 : -1, :, :], sums[..., :width, :, :].mT], axis=-3)
-    toeplitz = slid(both_ways.swapaxes(-2, -3).reshape(*batch, p, -1), width, width * p, p)[..., ::-1, :]
-    gram = np.array(toeplitz.swapaxes(-2, -3), order="C").reshape(*batch, width * p, width * p)
+    gram = np.array(_block_toeplitz(sums[..., :width, :, :]), order="C").reshape(*batch, width * p, width * p)
 
     # Lag sums also count the windows that hang over a record's ends.
     lengths = _lengths_up_to(width - 1, head[..., :width, :], tail[..., :width, :])
@@ -97,6 +108,7 @@ class Autoregression(NamedTuple):
 
     memory: int  # the past samples worth using, by Akaike's criterion
     ceiling: float  # the best log-likelihood a sample, less what is fitted by chance
+    blur: float  # nats a sample by which the rounding of the moments may lower the longest model's score
 
 
 def autoregression(gram: np.ndarray, windows: int, m: int, r: int, feedthrough: bool) -> Autoregression:
@@ -105,13 +117,15 @@ def autoregression(gram: np.ndarray, windows: int, m: int, r: int, feedthrough: 
     places = places[len(places) // 4 :]
     present = places[-1, m : m + r * feedthrough]
     index = np.concatenate([present, places[-2::-1].ravel(), places[-1, :m]])
-    last = cholesky(gram.take(index, 0).take(index, 1))[-m:, len(present) :]
+    root = cholesky(gram.take(index, 0).take(index, 1))
+    last, whitened = root[-m:, len(present) :], divide(root, np.eye(len(root), m, m - len(root)), transposed=True)
     by_lag = np.concatenate([last, np.zeros((m, r))], axis=1).reshape(m, -1, m + r).swapaxes(0, 1)
     unexplained = (by_lag @ by_lag.mT)[::-1].cumsum(0)[::-1]
     scores = -np.linalg.slogdet(2 * np.pi * np.e * unexplained)[1] / 2
     regressors = len(present) + (m + r) * np.arange(len(places))
     chance = m * regressors / np.maximum(windows - regressors - m - 1, 1) / 2
-    return Autoregression(int((scores - 2 * chance).argmax()), (scores - chance).max())
+    blur = RIDGE * float(np.vdot(whitened, whitened)) / 2
+    return Autoregression(int((scores - 2 * chance).argmax()), (scores - chance).max(), blur)
 
 
 def horizons(

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import as_numpy, draw, random_model, riccati
 
-from canonjax.estimate.normal_equations import NormalEquations
+from canonjax.estimate.normal_equations import NormalEquations, propagated
 from canonjax.estimate.realization import (
     METHODS,
     Realization,
@@ -14,7 +14,7 @@ from canonjax.estimate.realization import (
     realize,
     refit_predictor,
 )
-from canonjax.estimate.windows import autoregression, horizons, window_gram
+from canonjax.estimate.windows import autoregression, horizons, record_moments, window_gram
 from canonjax.kalman.lags import LagSums, compress
 
 
@@ -60,6 +60,24 @@ def test_window_gram_matches_the_windows(lengths, width, constant, quiet_ends):
     windows -= constant * windows.mean(0)
     expected = windows.T @ windows / len(windows)
     np.testing.assert_allclose(window_gram(compress(records, 6), width), expected, atol=1e-12)
+
+
+@given(st.integers(1, 3), st.integers(1, 6), st.integers(0, 1))
+def test_a_short_records_moments_are_those_from_its_lag_sums(p, width, constant):
+    z = np.c_[np.random.default_rng(p).standard_normal((25, p)) + 1, np.full(25, constant)]
+    mean, gram = record_moments(z, width)
+    np.testing.assert_allclose(gram, window_gram(compress([z], width), width), atol=1e-12)
+    np.testing.assert_allclose(mean[-p:], constant * z[width - 1 :, :p].mean(0), atol=1e-12)
+
+
+@given(st.integers(1, 700), st.integers(1, 9), st.integers(1, 12), st.sampled_from([1, 3, 16]))
+def test_propagation_matches_the_recursion(N, rows, n, lag):
+    rng = np.random.default_rng([N, n])
+    A, drive = 0.99 * np.linalg.qr(rng.standard_normal((n, n))).Q, rng.standard_normal((N, rows, n))
+    expected = drive.copy()
+    for k in range(lag, N):
+        expected[k] += expected[k - lag] @ np.linalg.matrix_power(A, lag)
+    np.testing.assert_allclose(propagated(drive, A, lag), expected, atol=1e-10)
 
 
 def test_window_gram_takes_a_batch():
@@ -153,6 +171,7 @@ def test_normal_equations_solve_the_predictors_least_squares(n, m, r, radius, fe
     best = np.linalg.lstsq(np.vstack(np.linalg.solve(root, rows)), np.linalg.solve(root, z[:, :m].T).T.ravel())[0]
     theta, errors = NormalEquations(A, H, z, feedthrough)(root, best * 0)
     np.testing.assert_allclose(errors, z[:, :m] - np.array(rows) @ best, atol=1e-8)
+    best[n : n + n * (m + r)] = best[n : n + n * (m + r)].reshape(n, -1).T.ravel()  # the gain, by columns
     np.testing.assert_allclose(theta, best[n:], atol=1e-6 * np.abs(best).max())
 
 

@@ -59,6 +59,39 @@ def test_noise_below_the_rounding_of_the_lag_sums_is_still_resolved(noise):
     assert np.sqrt(cj.subspace(y, 1, u=u).R[0, 0]) == pytest.approx(noise, rel=0.2)
 
 
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("order", [3, 4, 5])
+@pytest.mark.parametrize(("N", "idle"), [(500, 0), (1500, 0), (1500, 600)])
+def test_at_140_db_no_single_horizon_beats_the_default(method, order, N, idle):
+    # The windows' moments are rounded too coarsely to rank the horizons, or to show what a refit gains.
+    u, e = np.random.default_rng(order).standard_normal((2, N, 1))
+    u[:idle] = 0
+    plant = scipy.signal.cheby1(order, 3, 0.15, output="sos")
+    y, noise = (scipy.signal.sosfilt(plant, signal, axis=0) for signal in (u, e))
+    y += 1e-7 * (noise + 0.1 * e)
+    default, *fixed = (
+        cj.loglik(cj.subspace(y, order, u=u, method=method, horizon=horizon), y, u) / N
+        for horizon in (None, order + 1, 2 * order + 2, 4 * order + 4)
+    )
+    assert default > max(fixed) - 0.05
+
+
+def test_a_short_record_gets_the_longest_horizon_if_it_needs_it():
+    # A fourth-order filter in white noise, whose predictor has a very long memory.
+    u, e = np.random.default_rng(0).standard_normal((2, 3000, 1))
+    y = scipy.signal.sosfilt(scipy.signal.cheby1(4, 3, 0.03, output="sos"), u, axis=0) + 0.01 * e
+    default, shorter = (log_error(cj.subspace(y, 4, u=u, horizon=horizon), y, u) for horizon in (None, 20))
+    assert default < shorter - 0.02
+
+
+def test_the_model_passes_the_checks_that_it_is_spared():
+    _, y, u = experiment(10, 300)
+    found = cj.subspace(y, 3, u=u)
+    for name, array in found.replace().arrays().items():
+        assert type(getattr(found, name)) is type(array)
+        np.testing.assert_array_equal(getattr(found, name), array)
+
+
 def test_a_long_memory_gets_a_long_horizon():
     truth = cj.Model(0.995, 1, 0.003, 1)
     y = draw(truth, 20_000, np.random.default_rng(3))
