@@ -35,8 +35,8 @@ class _Refit(NamedTuple):
 def best_of(found: list[Realization], seen: Evidence, feedthrough: bool) -> Choice:
     """The best predictor, refitted to the data unless it is seen to match the best ARX model."""
     m, r = found[0].D.shape
-    errors = np.array([error_map(one, len(seen.gram) // (m + r)) for one in found])
-    scores = error_score(errors, seen.gram)
+    errors = [error_map(one, len(seen.gram) // (m + r)) for one in found]
+    scores = np.array([error_score(one, seen.gram) for one in errors])
     rough = found[leader := int(scores.argmax())]
     chance = (2 * rough.H.size + rough.B.size + rough.D.size * feedthrough) / (2 * seen.windows)
     is_blurred = seen.blur > TELLING

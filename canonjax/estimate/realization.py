@@ -240,7 +240,9 @@ def offsets(errors: np.ndarray, window_mean: np.ndarray, p: int, channels: int) 
 
 def _offset_behind(level: np.ndarray, passed: np.ndarray) -> np.ndarray:
     """Solve passed offset = level. A unit root hides a direction of the offset, which then stays at zero."""
-    left, values, right = np.linalg.svd(np.where(np.isfinite(passed), passed, 0.0), full_matrices=False)
+    passed = np.where(np.isfinite(passed), passed, 0.0)
+    svd = scipy_linalg().lapack.dgesvd if passed.ndim == 2 else np.linalg.svd
+    left, values, right = svd(passed, full_matrices=False)[:3]
     return (right.mT @ ((values / (values**2 + 1e-22))[..., None] * (left.mT @ level)))[..., 0]
 
 

@@ -13,7 +13,7 @@ from canonjax.estimate.choice import Choice, best_of
 from canonjax.estimate.evidence import Evidence, Observations, Pairs
 from canonjax.estimate.prepare import Scaling, scaling_of
 from canonjax.estimate.realization import METHODS, Realization, error_map, offsets, realize
-from canonjax.estimate.regularised import cholesky, identity
+from canonjax.estimate.regularised import cholesky, identity, scipy_linalg
 from canonjax.estimate.screening import unfit_reason
 from canonjax.estimate.windows import horizons
 from canonjax.model import AXES, Model, as_delay
@@ -110,7 +110,9 @@ def as_model(found: Realization, level: np.ndarray, scaling: Scaling, dt: float 
     level, rest = level[: len(D)], level[len(D) :] if len(level) > len(D) else np.zeros(D.shape[1])
     y_scale, u_scale = scaling.y_scale[:, None], scaling.u_scale
     # The predictor's own equilibrium would magnify the record's drift by K, which is huge on clean data.
-    mean = np.linalg.lstsq(np.concatenate([identity(len(F)) - F, H]), np.concatenate([-B @ rest, D @ rest - level]))[0]
+    # These equations have full rank, since F - K H is stable.
+    equations, wanted = np.concatenate([identity(len(F)) - F, H]), np.concatenate([-B @ rest, D @ rest - level])
+    mean = scipy_linalg().lapack.dgels(equations, wanted)[1][: len(F)]
     root = cholesky(Sigma_e, 0.0)
     state_noise, output_noise = K @ root, y_scale * root
     arrays = {
