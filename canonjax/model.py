@@ -51,7 +51,7 @@ class Model:
     y_offset: Array = _on_device("y_offset")
     dt: float | None
     _delay: tuple[int, ...]
-    _checked: dict[str, Any] | None = None
+    _own: dict[str, Any] | None = None
 
     def __init__(
         self, F: Any, H: Any, Q: Any, R: Any, B: Any = None, D: Any = None, S: Any = None, x0: Any = None,
@@ -64,7 +64,7 @@ class Model:
         if dt is not None and not (np.ndim(dt) == 0 and 0 < as_float("dt", dt) < np.inf):
             raise ValueError(f"dt must be a positive number, found {dt!r}")
         self.__dict__.update(
-            _checked=arrays,
+            _own=arrays,
             dt=dt if dt is None or isinstance(dt, Step) else float(dt),
             _delay=as_delay(delay, arrays["B"].shape[-1]),
         )
@@ -75,6 +75,11 @@ class Model:
         model = object.__new__(cls)
         model.__dict__.update(arrays, dt=dt, _delay=tuple(int(lag) for lag in delay))
         return model
+
+    @classmethod
+    def owning(cls, dt: float | None, delay: Iterable[int], **arrays: np.ndarray) -> Self:
+        """As `unchecked`, but from copies that read back as JAX arrays, like a checked model's."""
+        return cls.unchecked(dt, delay, _own={"P0": None} | {name: array.copy() for name, array in arrays.items()})
 
     @property
     def order(self) -> int:
@@ -100,18 +105,18 @@ class Model:
             return self.held() | jax.device_put(known)
 
     def _shape(self, name: str) -> tuple[int, ...]:
-        return (self._checked or vars(self))[name].shape
+        return (self._own or vars(self))[name].shape
 
     def arrays(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in AXES}
 
     def held(self) -> dict[str, Any]:
         """The arrays as they are kept, which may be NumPy's. For the package's own use: never write to them."""
-        return self._checked or {name: vars(self)[name] for name in AXES}
+        return self._own or {name: vars(self)[name] for name in AXES}
 
     def stamp(self) -> list[bytes]:
         """It changes if the numbers do, which only a write into a result's NumPy arrays can bring about."""
-        return [] if self._checked else [a.tobytes() for a in vars(self).values() if isinstance(a, np.ndarray)]
+        return [] if self._own else [a.tobytes() for a in vars(self).values() if isinstance(a, np.ndarray)]
 
     def replace(self, **changes: Any) -> Self:
         """A checked copy with some arguments changed."""
@@ -192,7 +197,7 @@ def _shaped(given: dict[str, Array]) -> dict[str, Array]:
     if len(set(leading.values()) - {()}) > 1:
         raise ValueError(f"the arrays' leading axes differ: { {k: v for k, v in leading.items() if v} }")
     batch = max(leading.values())
-    arrays = {name: _own(value, batch + shapes[name]) for name, value in arrays.items()}
+    arrays = {name: _copied(value, batch + shapes[name]) for name, value in arrays.items()}
     _check_values(arrays)
     return {name: np.zeros(batch + shape) for name, shape in shapes.items()} | {"P0": None} | arrays
 
@@ -202,7 +207,7 @@ def _shapes(**sizes: int) -> dict[str, tuple[int, ...]]:
     return {name: tuple(sizes[axis] for axis in axes) for name, axes in AXES.items()}
 
 
-def _own(array: Array, shape: tuple[int, ...]) -> Array:
+def _copied(array: Array, shape: tuple[int, ...]) -> Array:
     if is_traced(array):
         return jnp.broadcast_to(array, shape)
     return (array if array.shape == shape else np.broadcast_to(array, shape)).copy()

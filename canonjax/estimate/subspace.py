@@ -16,7 +16,7 @@ from canonjax.estimate.realization import METHODS, Realization, error_map, offse
 from canonjax.estimate.regularised import cholesky, identity, scipy_linalg
 from canonjax.estimate.screening import unfit_reason
 from canonjax.estimate.windows import horizons
-from canonjax.model import AXES, Model, as_delay
+from canonjax.model import Model, as_delay
 from canonjax.parallel import single_threaded_blas
 from canonjax.records import as_records
 
@@ -122,4 +122,4 @@ def as_model(found: Realization, level: np.ndarray, scaling: Scaling, dt: float 
         "y_offset": scaling.y_mean + scaling.y_scale * level,
     }  # fmt: skip
     # The covariances are products of roots, so there is nothing to check.
-    return Model.unchecked(dt, delay, _checked={name: arrays[name].copy() for name in AXES})
+    return Model.owning(dt, delay, **arrays)
