@@ -6,9 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import find_top_trace
 
 # A NumPy array, a JAX array or a tracer: much of the package is written for all three.
 Array = Any
+
+with jax.core.eval_context():
+    _PLAIN = find_top_trace(())
 
 
 def is_traced(*trees: Any) -> bool:
@@ -19,6 +23,11 @@ def is_traced(*trees: Any) -> bool:
                 if isinstance(leaf, jax.core.Tracer):
                     return True
     return False
+
+
+def is_transforming() -> bool:
+    """Whether this call is made inside the user's jit, vmap or grad, whatever its arguments."""
+    return find_top_trace(()) is not _PLAIN
 
 
 def namespace(*trees: Any) -> Any:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canonjax.arrays import Array, as_count, as_float, is_traced
+from canonjax.arrays import Array, as_count, as_float, is_traced, is_transforming
 from canonjax.precision import require_float64
 from canonjax.step import Step
 
@@ -61,6 +61,8 @@ class Model:
         require_float64()
         given = zip(AXES, (F, H, Q, R, B, D, S, x0, P0, P0_diffuse, u_offset, y_offset), strict=True)
         arrays = _shaped({name: as_float(name, value) for name, value in given if value is not None})
+        if is_transforming():  # what is made from a model inside jit should be traced too
+            arrays["F"] = jax.device_put(arrays["F"])
         if dt is not None and not (np.ndim(dt) == 0 and 0 < as_float("dt", dt) < np.inf):
             raise ValueError(f"dt must be a positive number, found {dt!r}")
         self.__dict__.update(
@@ -131,7 +133,8 @@ class Model:
     def __repr__(self) -> str:
         shown = {name: value for name, value in self.arrays().items() if value is not None}
         if not is_traced(self):
-            shown = {name: np.asarray(value) for name, value in shown.items() if name in "FHQR" or np.any(value)}
+            known = {name: np.asarray(value) for name, value in shown.items()}
+            shown = {name: value for name, value in known.items() if name in "FHQR" or value.any()}
         shown |= {"dt": self.dt} if self.dt else {}
         shown |= {"delay": self._delay} if any(self._delay) else {}
         lines = (f"  {name}=" + str(value).replace("\n", "\n" + " " * (len(name) + 3)) for name, value in shown.items())

@@ -1,23 +1,32 @@
 """Several records of known numbers: those with the same length and gaps go side by side, and all share the cores."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
+from jax import lax
 
+from canonjax.compiling import compiled
+from canonjax.kalman.faults import require_finite
 from canonjax.kalman.forward_pass import Progress
 from canonjax.kalman.moments import Moments, copy_rows, written
+from canonjax.kalman.padding import by_length, segments
 from canonjax.kalman.passes import FEWEST_IN_LANES, Kind
+from canonjax.kalman.pieces import solution_by_pieces
 from canonjax.kalman.prior import Start
 from canonjax.kalman.relay import repays_threads
-from canonjax.kalman.segment import Solution
+from canonjax.kalman.segment import Segment, Solution
 from canonjax.kalman.smoothers import laid_out, table_shapes
 from canonjax.kalman.stream import streamed, through_passes
+from canonjax.kalman.system import System
 from canonjax.parallel import parallel_map
 
 # Each count is compiled for. The least that takes the records in three turns is used.
 _LANES = 8, 32, 128
+# Tuning: so many records go in one call, if they and the system are so small that Python would take most of their time.
+_BATCH, _SHORT, _SMALL = 128, 256, 8
 
 
 def streamed_each(start: Start, y: Any, u: Any, wanted: Callable | None) -> list[tuple[list[int], Solution]]:
@@ -25,6 +34,11 @@ def streamed_each(start: Start, y: Any, u: Any, wanted: Callable | None) -> list
     groups = _alike(y)
     alone = [i for numbers in groups if len(numbers) < FEWEST_IN_LANES for i in numbers]
     parts = [(own, _side_by_side(start, y, u, wanted, own)) for own in groups if len(own) >= FEWEST_IN_LANES]
+
+    for size, batch in _batches(y, alone, start.kind):
+        parts.append((batch, _in_one_call(start, y, u, wanted, batch, size)))
+    done = {i for numbers, _ in parts for i in numbers}
+    alone = [i for i in alone if i not in done]
 
     def one_record(i: int) -> tuple[list[int], Solution]:
         return [i], as_stack(streamed(start, y[i], u[i], wanted))
@@ -76,6 +90,29 @@ def _side_by_side(start: Start, y: Any, u: Any, wanted: Callable | None, numbers
         found = laid_out(start.kind, wanted, rows.transpose(2, 0, 1)[:count], matrices)
     loglik, x = (np.hstack(parts).T[:count] for parts in zip(*((own.loglik, own.x) for own in endings), strict=True))
     return Solution(loglik.sum(), x, for_each(endings[0].P), found)
+
+
+def _batches(y: Any, numbers: list[int], kind: Kind) -> Iterator[tuple[int, list[int]]]:
+    """Those of these records that are best taken many to a call, with a size that holds them."""
+    if len(numbers) >= _BATCH and kind.n + kind.m <= _SMALL:
+        for size, own in by_length(y, numbers).items():
+            if size <= _SHORT and len(own) >= _BATCH:
+                yield from ((size, own[first : first + _BATCH].tolist()) for first in range(0, len(own), _BATCH))
+
+
+def _in_one_call(start: Start, y: Any, u: Any, wanted: Callable | None, numbers: list[int], size: int) -> Solution:
+    """Short records with gaps or lengths of their own, one after another."""
+    data = segments(y, u, np.resize(numbers, _BATCH), size + 1)  # so that `lag_cov` has a row for each sample
+    data = data._replace(seen=np.broadcast_to(data.seen, data.y.shape), length=np.broadcast_to(data.length, _BATCH))
+    solution = _one_after_another(start.system, data, wanted)
+    loglik, x, P, moments = jax.tree.map(lambda part: np.asarray(part)[: len(numbers)], solution)
+    require_finite(loglik.sum(), start.system)
+    return Solution(loglik.sum(), x, P, [part[:, : data.length.max()] for part in moments])
+
+
+@compiled(static_argnums=2)
+def _one_after_another(system: System, data: Segment, wanted: Callable | None) -> Solution:
+    return lax.map(lambda record: solution_by_pieces(system, record, wanted, under_small_jit=True), data)
 
 
 def _in_lanes(records: Any, numbers: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from canonjax.kalman.products import LONGEST_SIDE, as_sums, product
 
 # `invert_positive` may call LAPACK for more, which cannot be done from inside a kernel.
 _MOST_OUTPUTS = 64
-_LARGEST_GUEST = 32  # states and outputs
+_LARGEST_GUEST = 25  # states and outputs
 
 
 def kernel(function: Callable, states: int, outputs: int) -> Callable:
@@ -36,15 +36,20 @@ def kernel(function: Callable, states: int, outputs: int) -> Callable:
 
 
 def guest_kernel(function: Callable, states: int, outputs: int) -> Callable:
-    """The same inside the user's own jit. Its products are plain sums, which pay only for a small system."""
-    return _with_sums(function) if states + outputs <= _LARGEST_GUEST and _compiles_guests() else function
+    """The same inside the user's own jit. Its products are plain sums, which pay only for a small system.
+
+    It may multiply matrices only by `product`. With several devices XLA may put their exchanges in it, which fails.
+    """
+    fits = states + outputs <= _LARGEST_GUEST and jax.device_count() == 1
+    return _with_sums(function) if fits and _compiles_guests() else function
 
 
 def _with_sums(function: Callable) -> Callable:
     def marked(*arguments: Any) -> Any:
         token = as_sums.set(True)
         try:
-            return kernel(lambda *arguments: function(*arguments), 0, 0)(*arguments)
+            # XLA would move a constant argument inside, and then stop at the unused parameter.
+            return kernel(lambda *arguments: function(*arguments), 0, 0)(*lax.optimization_barrier(arguments))
         finally:
             as_sums.reset(token)
 

@@ -72,10 +72,12 @@ def kind_of(system: System, lanes: tuple[int, ...] = ()) -> Kind:
     return Kind(system.order, m, r, False, system.widening is not None, lanes)
 
 
-def solution_by_pieces(system: System, data: Segment, wanted: Callable | None) -> Solution:
+def solution_by_pieces(
+    system: System, data: Segment, wanted: Callable | None, under_small_jit: bool = False
+) -> Solution:
     """With P0 filled in. The moments lack the segment's spare sample, and the smoother's `lag_cov` one more."""
     feed, length, moments = Feed.of(system, data, wanted), len(data.y) - 1, []
-    pieces = _Pieces(system, feed, wanted)
+    pieces = _Pieces(system, feed, wanted, under_small_jit)
     if not wanted:
         ending = pieces.forward(lambda *_: None, None)[0]
     else:

@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from canonjax.arrays import Array, is_traced, namespace
+from canonjax.arrays import Array, is_traced
 from canonjax.devices import on_host, platform
 from canonjax.kalman.collection import as_stack, streamed_each
 from canonjax.kalman.loops import SEQUENTIAL
 from canonjax.kalman.observed import Observed, parts_of, per_model
+from canonjax.kalman.padding import by_length, lengths_of, segments
 from canonjax.kalman.parallel import PARALLEL
 from canonjax.kalman.parallel_stream import in_segments
 from canonjax.kalman.prior import Start, known_start
-from canonjax.kalman.segment import Segment, Solution
+from canonjax.kalman.segment import Solution
 from canonjax.kalman.stream import streamed
 from canonjax.kalman.traced import by_passes, by_scans, loglik_by_passes
 from canonjax.model import Model
@@ -85,21 +85,13 @@ def _gather(y: Any, rows: list[Any], parts: tuple[Array, ...]) -> Any:
     return [records[i] for i in range(len(y))]
 
 
-def _by_length(y: Any) -> dict[int, np.ndarray]:
-    """The records' numbers, under the power of two that holds them."""
-    lengths = np.array([len(record) for record in y]) if isinstance(y, list) else np.full(len(y), y.shape[1])
-    sizes = np.maximum(1 << np.frexp(lengths)[1].astype(int), 32)
-    return {size: np.flatnonzero(sizes == size) for size in set(sizes.tolist())}
-
-
 def _traced_parts(
     observed: Observed, wanted: Callable | None, parallel: bool, predicts: bool
 ) -> Iterator[tuple[Any, Solution]]:
     parts, scanned = parts_of(observed.model), parallel or platform() != "cpu"
     system = parts.system if parts.traced or scanned else _start_of(observed.model).system
-    for rows in _by_length(observed.y).values():
-        longest = max(len(observed.y[i]) for i in rows) if isinstance(observed.y, list) else observed.y.shape[1]
-        data = _segments(observed, rows, longest + 1)
+    for rows in by_length(observed.y, range(len(observed.y))).values():
+        data = segments(observed.y, observed.u, rows, lengths_of(observed.y, rows).max() + 1)
         if scanned:
             solution = by_scans(system, data, wanted, PARALLEL if parallel else SEQUENTIAL)
         elif wanted or predicts:
@@ -108,24 +100,3 @@ def _traced_parts(
             nothing = np.empty((len(rows), 0))
             solution = Solution(loglik_by_passes(system, data), nothing, nothing, [])
         yield rows, solution._replace(loglik=solution.loglik.sum())
-
-
-def _segments(observed: Observed, rows: np.ndarray, size: int) -> Segment:
-    """Records padded to one size. `seen` and `length` lack the leading axis where all are known to share them."""
-    y, u = (_padded(part, rows, size) for part in (observed.y, observed.u))
-    lengths = np.array([len(observed.y[i]) for i in rows] if isinstance(observed.y, list) else [observed.y.shape[1]])
-    missing = namespace(y).isnan(y)
-    seen = ~missing if is_traced(y) or missing.any() else np.ones(y.shape[1:], bool)
-    return Segment(namespace(y).where(missing, 0.0, y), u, seen, lengths if np.ptp(lengths) else lengths[0])
-
-
-def _padded(records: Any, rows: np.ndarray, size: int) -> Array:
-    if not isinstance(records, list):
-        chosen = records if is_traced(records) else records[rows]
-        return namespace(records).pad(chosen, ((0, 0), (0, size - records.shape[1]), (0, 0)))
-    chosen = [records[i] for i in rows]
-    if is_traced(chosen):
-        return jnp.stack([jnp.pad(record, ((0, size - len(record)), (0, 0))) for record in chosen])
-    padded = np.zeros((len(rows), size, chosen[0].shape[1]))
-    padded[np.arange(size) < np.array([len(record) for record in chosen])[:, None]] = np.concatenate(chosen)
-    return padded

@@ -3,6 +3,7 @@
 A segment's arrays run at least one sample past its `length`, so they also hold the state that the next one starts from.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from canonjax.kalman.faults import is_singular
 from canonjax.kalman.first_state import widen
 from canonjax.kalman.loops import Scans
 from canonjax.kalman.scan import Forward, backward, forward, shifted
-from canonjax.kalman.system import System, innovation_covariance
+from canonjax.kalman.system import System
 from canonjax.kalman.undetermined import running_shifts
 from canonjax.linalg import mm, mv, sandwich, symmetric
 
@@ -127,13 +128,17 @@ def filled(system: System, data: Segment, smoothing: Smoothing) -> tuple[Array, 
     return jnp.where(data.seen, data.y, mean), jnp.where(data.seen[:, None] | data.seen[..., None], 0.0, symmetric(cov))
 
 
-def unexplained(system: System, P: Array, K: Array, weight: Array, later_W: Array) -> tuple[Array, Array, Array]:
+def unexplained(
+    system: System, P: Array, K: Array, weight: Array, later_W: Array, multiply: Callable = mm
+) -> tuple[Array, Array, Array]:
     """The outputs' covariance given the whole record, and their mean's slopes in the innovations and in the next r."""
-    n, Sigma_e = system.order, innovation_covariance(system, P)
-    explained = mm(Sigma_e, weight)
+    n = system.order
+    cross, Sigma_e = jnp.split(multiply(system.theta[:, :n], P, system.H.T) + system.noise[:, n:], [n], -2)
+    Sigma_e = symmetric(Sigma_e)
+    explained = multiply(Sigma_e, weight)
     # The covariance of the outputs with the next state's error, through which the later samples speak of them.
-    onward = (mm(system.F, P, system.H.T) + system.noise[:n, n:] - mm(K, Sigma_e)).mT
-    return Sigma_e - mm(explained, Sigma_e) - sandwich(onward, later_W), explained, onward
+    onward = (cross - multiply(K, Sigma_e)).mT
+    return Sigma_e - multiply(explained, Sigma_e) - multiply(onward, later_W, onward.mT), explained, onward
 
 
 def _next(values: Array) -> Array:

@@ -49,7 +49,7 @@ class Outputs(Smoother):
         return [jnp.where(jnp.isnan(y), expected, y)]
 
     def matrices(self, step: Step) -> list[Array]:
-        cov = unexplained(self.system, step.P, step.Kt.T, step.weight, step.later.W)[0]
+        cov = unexplained(self.system, step.P, step.Kt.T, step.weight, step.later.W, product)[0]
         return [self.in_gaps(step.k, symmetric(cov))]
 
     def widened(self, step: Step, spread: Array) -> list[Array]:

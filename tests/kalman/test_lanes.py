@@ -1,5 +1,7 @@
 """Records that share their gaps go side by side. Each must get what it gets alone, or from a dense Gaussian."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -65,6 +67,18 @@ def test_groups_and_single_records_keep_their_order(monkeypatch, as_list, thread
     y[1::2, 5, 0], y[4, 7], y[[6, 8], 39] = np.nan, np.nan, np.nan
     if as_list:
         y, u = ([own[: 30 if i % 5 == 0 else 40] for i, own in enumerate(part)] for part in (y, u))
+    check(everything(model, y, u), model, y, u)
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_many_short_records_with_gaps_of_their_own(as_list):
+    """Beside some that share theirs, and in a list some longer ones."""
+    model, y, u = case(7, 150, 40 if as_list else 31)
+    rng = np.random.default_rng(0)
+    y[5:][rng.random(y[5:].shape) < 0.3] = np.nan
+    if as_list:
+        lengths = [*[31] * 5, 40, 32, 1, *rng.integers(15, 32, 142)]
+        y, u = ([own[:N] for own, N in zip(part, lengths, strict=True)] for part in (y, u))
     check(everything(model, y, u), model, y, u)
 
 
@@ -140,4 +154,4 @@ def test_a_known_model_inside_jit_is_checked_and_keeps_a_wide_P0_exact():
     y = draw(model.replace(P0=np.eye(2)), 30, np.random.default_rng(0))
     close(jax.jit(lambda y: cj.loglik(model, y))(y), cj.loglik(model, y))
     with pytest.raises(ValueError, match="not detectable"):
-        jax.jit(lambda y: cj.loglik(cj.Model(np.diag([0.5, 2]), [1, 0], np.eye(2), 1), y))(y)
+        jax.jit(functools.partial(cj.loglik, cj.Model(np.diag([0.5, 2]), [1, 0], np.eye(2), 1)))(y)

@@ -135,3 +135,25 @@ def test_the_gradient_where_the_record_leaves_the_first_state_undetermined(width
     model, y, u = case(6, width, gaps=0)
     y[1:] = np.nan
     close(GRADIENT(model, y, u)[1][0].H, -np.linalg.pinv(model.H).T, 1e-5)
+
+
+@pytest.mark.parametrize(("n", "m"), [(24, 1), (9, 16)])
+def test_the_largest_kernels_with_a_constant_model_and_one_piece(n, m):
+    rng = np.random.default_rng(n)
+    model, y = random_model(rng, n, m, P0=np.eye(n)), rng.standard_normal((20, m))
+    y[3:6, 0] = np.nan
+
+    def results(y):
+        smoothed = cj.rts_smoother(model, y)
+        return smoothed.mean, smoothed.y_mean, smoothed.y_cov
+
+    jax.tree.map(close, jax.jit(results)(y), results(y))
+
+
+def test_a_model_made_inside_jit_gives_traced_results():
+    def pick(k):
+        model = cj.Model(0.5 * np.eye(2), [1, 1], np.diag([1, 2]), 1)
+        return cj.steady_state(model).K[k] if repr(model) and repr(outside) else None
+
+    outside = cj.Model(0.5, 1, 1, 1)
+    close(jax.jit(pick)(1), pick(1))
