@@ -10,7 +10,6 @@ from canonjax.arrays import Array, as_count, is_traced
 from canonjax.records import Labels, Records, is_frame, is_list_of_records, records_from_arrays, split_records
 from canonjax.sampling import (
     JITTER,
-    SAME_RATE,
     Grid,
     Locate,
     as_times,
@@ -19,6 +18,7 @@ from canonjax.sampling import (
     regular_grid,
     row_from_zero,
 )
+from canonjax.step import SAME_RATE
 
 _NUMERIC = ("floating", "integer", "mixed-integer-float", "integer-na", "decimal", "boolean", "empty")
 

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from canonjax.step import Step, lasting, seconds_of
+from canonjax.step import SAME_RATE, Step, lasting, seconds_of
 
 JITTER = 0.25  # how far an interval may be from a whole number of steps, in steps
-SAME_RATE = 0.01  # how far the steps of two records, or of a record and a model, may differ, relatively
 _DRIFT = 0.005  # how far a clock may wander from its mean rate, as a share of the record
 _FREE_ROWS, _MOST_GROWTH = 100_000, 20
 _DAY = 86_400
@@ -98,7 +97,7 @@ def check_step(name: str, step: float | None, samples: int, dt: float) -> None:
     Dates must keep the step of the dates that the model was fitted to. Without such, the unit of `dt` is unknown: it
     may be seconds, hours or days. One in minutes cannot be told from another rate.
     """
-    expected = [float(dt)]
+    expected = [float(dt), seconds_of(dt) or dt]
     if isinstance(step, Step):
         expected = [seconds] if (seconds := seconds_of(dt)) else [dt, 3600 * dt, _DAY * dt]
     allowed = np.clip(2 * JITTER / max(samples - 1, 1), SAME_RATE, JITTER)

@@ -2,6 +2,8 @@
 
 from typing import Self
 
+SAME_RATE = 0.01  # how far the steps of two records, or of a record and a model, may differ, relatively
+
 
 class Step(float):
     """A `dt`, in any unit, whose length in `seconds` is known from dates. It is otherwise a plain number."""

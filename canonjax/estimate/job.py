@@ -15,7 +15,7 @@ from canonjax.forms.form import Form
 from canonjax.forms.layout import STARTS, Layout, layout_of
 from canonjax.model import Model, as_delay
 from canonjax.records import Labels, Records
-from canonjax.step import lasting, seconds_of
+from canonjax.step import SAME_RATE, lasting, seconds_of
 
 METHODS = ("em", "em-plain", "em-rowwise", "gradient")
 DEFAULT_TOL = 1e-4
@@ -83,7 +83,11 @@ def _method(name: str, layout: Layout, optimizer: Any) -> Method:
 
 
 def _sampling_time(form: Form, labels: Labels, inits: list[Model]) -> float | None:
-    return lasting(form.dt, seconds_of(labels.dt)) or labels.dt or (inits[0].dt if inits else None)
+    if not form.dt:
+        return labels.dt or (inits[0].dt if inits else None)
+    # An index of numbers in another unit than the form's counts as seconds, so the model takes its own data.
+    differs = labels.dt and abs(labels.dt / form.dt - 1) > SAME_RATE
+    return lasting(form.dt, labels.dt if differs else seconds_of(labels.dt))
 
 
 def refusal(job: Job, ys: Any, us: Any, labels: Labels, has_init: bool) -> str | None:

@@ -251,12 +251,12 @@ def refit_predictor(
 ) -> tuple[Realization, np.ndarray]:
     """Keep F - K H and H, and refit K, B, D, Sigma_e and the outputs' offset to one system's records z = [y, u, 1].
 
-    The realization comes back as it is, with a zero offset, where the regression is too large or the data too short.
+    The realization comes back as it is, with a zero offset, if the regression is too large, lacks data or overflows.
     """
     F, B, H, D, K, Sigma_e, *_ = realization
     m, A = len(H), F - K @ H
     fitted = fit_linear_part(A, H, np.concatenate([K, B - K @ D], 1), D, Sigma_e, records, feedthrough, most_samples)
-    if fitted is None:
+    if fitted is None or not np.isfinite(fitted[-1]).all():
         return realization, np.zeros(m)
     return with_linear_part(realization, A, *fitted)
 

@@ -53,7 +53,9 @@ def cholesky(matrix: np.ndarray, ridge: float = RIDGE) -> np.ndarray:
     variances += ridge * floor
     if matrix.ndim == 2:
         upper, failed = scipy_linalg().lapack.dpotrf(ridged.T, overwrite_a=True)
-        return upper.T if not failed else cholesky(matrix, 10 * ridge) if ridge < 1 else np.diag(np.sqrt(floor))
+        if not failed:
+            return upper.T
+        return cholesky(matrix, 10 * ridge or RIDGE) if ridge < 1 else np.diag(np.sqrt(floor))
     try:
         return np.linalg.cholesky(ridged)
     except np.linalg.LinAlgError:

@@ -121,5 +121,7 @@ def as_model(found: Realization, level: np.ndarray, scaling: Scaling, dt: float 
         "P0_diffuse": np.zeros(F.shape), "u_offset": scaling.u_mean + u_scale * rest,
         "y_offset": scaling.y_mean + scaling.y_scale * level,
     }  # fmt: skip
-    # The covariances are products of roots, so there is nothing to check.
+    # The covariances are products of roots, so there is nothing else to check.
+    if not np.isfinite(np.concatenate(list(arrays.values()), axis=None)).all():
+        raise ValueError("the data gives no finite model of this order: lower the order, or try another method")
     return Model.owning(dt, delay, **arrays)

@@ -33,7 +33,7 @@ def window_moments(total: WindowSums) -> tuple[np.ndarray, np.ndarray]:
     mean = blocks[..., :-1, 0, -1].reshape(*batch, size) / count * (blocks[..., 0, -1, 0, -1:] > count / 2)
     gram = blocks[..., :-1, :, :-1].reshape(*batch, size, size) / count[..., None]
     gram -= mean[..., :, None] * mean[..., None, :]
-    return mean, gram
+    return mean, _without_constants(gram, width)
 
 
 def record_moments(z: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -50,7 +50,17 @@ def record_moments(z: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
     mean = (shifted[0].sum(1) + (ends[0] - ends[1]).reshape(width, p).cumsum(0)).ravel() * (z[0, -1] / count)
     gram /= count
     gram -= mean[:, None].dot(mean[None])
-    return mean, gram
+    return mean, _without_constants(gram, width)
+
+
+def _without_constants(gram: np.ndarray, width: int) -> np.ndarray:
+    """A channel that moves only near a record's end is constant at some places in the window.
+
+    Its variance there is rounding, which whitening would take for a signal, so it is set to zero.
+    """
+    variances = gram.diagonal(0, -2, -1).reshape(*gram.shape[:-2], width, -1)
+    moves = (variances > 1e-11 * variances.max(-2, keepdims=True)).reshape(gram.shape[:-1])
+    return gram if moves.all() else gram * moves[..., None] * moves[..., None, :]
 
 
 def _block_toeplitz(sums: np.ndarray) -> np.ndarray:

@@ -215,3 +215,18 @@ Y = np.random.default_rng(0).standard_normal((200, 2))
 def test_errors_name_the_cause(y, options, words):
     with pytest.raises(ValueError, match=words):
         cj.subspace(y, **({"order": 2} | options))
+
+
+@given(
+    st.integers(0, 10**6),
+    st.sampled_from([300, 5000]),
+    st.sampled_from([1, 3, 20, -1, -3, -20]),
+    st.sampled_from(METHODS),
+)
+def test_an_input_that_moves_only_near_an_end(seed, N, step, method):
+    rng = np.random.default_rng(seed)
+    u = np.column_stack([rng.standard_normal(N), np.arange(N) >= step % N])
+    y = scipy.signal.lfilter([0, 1, 0.5], [1, -1.5, 0.7], u.sum(1) - u[0, 1]) + 0.1 * rng.standard_normal(N)
+    model = cj.subspace(y, 2, u=u, method=method)
+    np.testing.assert_allclose(np.poly(model.F), [1, -1.5, 0.7], atol=0.03)
+    assert model.R[0, 0] < 4 * 0.1**2

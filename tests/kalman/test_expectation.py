@@ -226,3 +226,8 @@ def test_the_score_is_the_gradient_of_loglik(experiments, gaps):
 # The filter's gradient is by autodiff, and shares nothing with the score.
 GRADIENT = small_jit(jax.grad(lambda *case: cj.kalman_filter(*case).loglik))
 POWER_SUMS = small_jit(lambda A, signals: sums_of_whole(A, signals, informed=True))
+
+
+def test_many_records_get_little_spare_room():
+    cut = Cut.with_room([np.ones((520, 1))] * 3000, 512)
+    assert cut.z.nbytes < 1e9 and cut.used == 2 and cut.z[:2].sum() == 520 * 3000

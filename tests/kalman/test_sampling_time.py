@@ -109,6 +109,15 @@ def test_a_fit_of_dates_takes_only_their_step_whatever_the_unit_of_its_dt(step, 
     assert cj.loglik(fit.model, pd.Series(U, np.arange(40.0))) == cj.loglik(fit.model, U)
 
 
+@pytest.mark.parametrize("step", [60, 3600])
+def test_a_fit_takes_its_own_index_of_numbers_whatever_the_unit_of_its_dt(step):
+    own, other = (pd.Series(U, unit * np.arange(40.0)) for unit in (step, 2 * step))
+    model = fitted(step * np.arange(float(len(Y)))).model
+    assert model.dt == 1 and cj.loglik(model, own) == cj.loglik(model, U)
+    with pytest.raises(ValueError, match="is sampled every"):
+        cj.loglik(model, other)
+
+
 def test_a_model_of_seconds_refuses_hours_and_days():
     form = cj.forms.ljung([1])
     model = fitted(dates("s"), form).model

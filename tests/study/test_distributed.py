@@ -46,6 +46,11 @@ def several_devices(folder):
     with jax.default_device(first):
         alone = results()
     np.savez(f"{folder}/devices.npz", one=alone, two=results())
+    model, y = cj.Model(0.5 * np.eye(2), [1, 2], np.eye(2), 1), np.sin(np.arange(40.0)).reshape(2, 20, 1)
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("records",))
+    sharded = jax.device_put(y, jax.NamedSharding(mesh, jax.P("records")))
+    found = jax.jit(lambda y: cj.kalman_filter(model, y).mean)(sharded)
+    np.testing.assert_allclose(found, cj.kalman_filter(model, y).mean, atol=1e-12)
 
 
 def run_together(*commands, **variables):

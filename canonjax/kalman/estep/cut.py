@@ -14,6 +14,7 @@ from canonjax.kalman.lags import Padded
 # Tuning: a short record pays for a whole piece, and a long one for the number of its pieces.
 PIECE = 512
 _LEAST_ROOM, _GROWTH = 128, 8  # pieces
+_MOST_NUMBERS = 1 << 26  # past which room is kept short: the system refuses a map larger than its memory
 
 
 class Cut(NamedTuple):
@@ -33,6 +34,8 @@ class Cut(NamedTuple):
         used = -(-lengths.max() // size)
         while room < used:
             room *= _GROWTH
+        while room >= 2 * used and room * len(records) * size * records[0].shape[1] > _MOST_NUMBERS:
+            room //= 2
         shape = room, len(records), size, records[0].shape[1]
         # Unlike np.zeros, a map is always fresh, and so aligned that JAX reads it in place.
         z = np.frombuffer(mmap.mmap(-1, 8 * math.prod(shape))).reshape(shape)
