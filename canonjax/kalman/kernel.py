@@ -59,7 +59,8 @@ def _with_sums(function: Callable) -> Callable:
 @functools.cache
 def _compiles_guests() -> bool:
     """Another release of XLA, or the user's flags, may hand even these operations to a library."""
-    probe = _with_sums(lambda matrix: product(matrix, matrix) + matrix[0] @ matrix)
+    # Like a pass it gives several results: XLA would share a lone product among the cores, which a kernel cannot do.
+    probe = _with_sums(lambda matrix: (product(matrix, matrix) + matrix, matrix[0] @ matrix))
     try:
         with jax.core.eval_context():
             jax.jit(probe).lower(np.eye(_LARGEST_GUEST)).compile()

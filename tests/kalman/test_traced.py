@@ -147,6 +147,7 @@ def test_the_largest_kernels_with_a_constant_model_and_one_piece(n, m):
         smoothed = cj.rts_smoother(model, y)
         return smoothed.mean, smoothed.y_mean, smoothed.y_cov
 
+    assert "xla_cpu_small_call" in jax.jit(results).lower(y).as_text()
     jax.tree.map(close, jax.jit(results)(y), results(y))
 
 
