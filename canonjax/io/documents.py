@@ -3,7 +3,6 @@
 import math
 from typing import Any, NoReturn
 
-import jax
 import numpy as np
 
 from canonjax.arrays import as_choice, as_count, is_traced
@@ -48,7 +47,7 @@ def read_model(stored: Document, data_dt: Any = None) -> Model:
     given = [name for name in AXES if name != "P0" or stored[name] is not None]
     arrays = {name: decode_array(name, stored[name], (*batch, *shapes[name])) for name in given}
     dt = lasting(_as_step(stored["dt"]), _as_step(stored.get("dt_seconds", data_dt)))
-    model = Model.unchecked(dt, as_delay(stored["delay"], shapes["B"][1]), **{"P0": None} | jax.device_put(arrays))
+    model = Model.owning(dt, as_delay(stored["delay"], shapes["B"][1]), **arrays)
     if stored["checked"]:
         model.replace()
     return model

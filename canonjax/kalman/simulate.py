@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canonjax.arrays import Array, as_count, is_traced, shareable
+from canonjax.arrays import Array, as_count, is_traced, is_transforming, shareable
 from canonjax.devices import platform
 from canonjax.kalman.long_runs import draws_shape, fill_runs, suits_pieces
 from canonjax.kalman.observed import given_inputs, parts_of, per_model
@@ -43,7 +43,7 @@ def simulate_runs(model: Model, steps: int, keys: Any, u: Any = None) -> Simulat
     require_one_model(model)
     steps, keys = as_count("steps", steps), _as_keys("keys", keys, 1)
     system, inputs = _started(model), run_inputs(model, u, steps, len(keys))
-    if _goes_in_pieces(system, model.y_offset, keys, inputs):
+    if _goes_in_pieces(system, keys, inputs):
         y, x = (shareable(len(keys), steps, width) for width in model.H.shape)
         fill_runs(system, model.y_offset, keys, inputs, y, x)
         finite, (y, x) = np.isfinite(y[:, -1]).all(), jax.device_put((y, x), may_alias=True)
@@ -62,17 +62,16 @@ def run_inputs(model: Model, u: Any, steps: int, count: int) -> Array:
 def fill_outputs(y: np.ndarray, model: Model, keys: Array, inputs: np.ndarray) -> None:
     """Write into y the outputs that `simulate_runs` gives for the first keys, on these `run_inputs`."""
     system = _started(model)
-    if _goes_in_pieces(system, model.y_offset, keys, inputs):
+    if _goes_in_pieces(system, keys, inputs):
         fill_runs(system, model.y_offset, keys, inputs, y)
     else:
         y[:] = np.asarray(_simulate(system, model.y_offset, keys, inputs)[0])[: len(y)]
     _refuse_overflow(np.isfinite(y[:, -1]).all(), y.shape[1])
 
 
-def _goes_in_pieces(system: System, y_offset: Array, keys: Array, inputs: Array) -> bool:
+def _goes_in_pieces(system: System, keys: Array, inputs: Array) -> bool:
     is_long = platform() == "cpu" and suits_pieces(keys, len(system.noise), inputs.shape[1])
-    # Under jit a new array is traced, even if all the arguments are known.
-    return is_long and not is_traced(system, y_offset, keys, inputs, jax.device_put(0))
+    return is_long and not is_transforming()
 
 
 def _refuse_overflow(finite: Array, steps: int) -> None:
