@@ -26,6 +26,7 @@ from canonjax.kalman.passes import (
 )
 from canonjax.kalman.products import onto, product, symmetric_sum, times
 from canonjax.kalman.settled import SETTLED, lengthened
+from canonjax.kalman.swing import skew_at
 
 
 class Adjoint(NamedTuple):
@@ -34,6 +35,7 @@ class Adjoint(NamedTuple):
     at: Any
     origin: Any  # the sample in the piece's first row
     run: Any  # see `lengthened`
+    skew: Any  # the most so far: see `swing`
     r: Array
     W: Array
     P: Array  # the filter's
@@ -41,13 +43,13 @@ class Adjoint(NamedTuple):
     @classmethod
     def unpacked(cls, vector: Array, kind: Kind) -> tuple["Adjoint", Array]:
         n = kind.n
-        *fields, rest = unpacked(vector, (), (), (), (n, *kind.lanes), (n, n), (n, n))
+        *fields, rest = unpacked(vector, (), (), (), (), (n, *kind.lanes), (n, n), (n, n))
         return cls(*fields), rest
 
 
 def last_adjoint(kind: Kind) -> np.ndarray:
     """Packed, for the state after a record's end."""
-    return np.zeros(3 + kind.n * (math.prod(kind.lanes) + 2 * kind.n))
+    return np.zeros(4 + kind.n * (math.prod(kind.lanes) + 2 * kind.n))
 
 
 class Step(NamedTuple):
@@ -62,6 +64,7 @@ class Step(NamedTuple):
     weight_H: Array
     carried: Array  # the later W times A
     W: Array
+    skew: Array
 
 
 class Smoother:
@@ -123,7 +126,7 @@ class Smoother:
             return (now[0] == later.at) | ((run == SETTLED) & (now[0] > 0) & repeats(now[0]))
 
         at, r, rows = lax.while_loop(shares_gain, move, (later.at, later.r, state.rows))
-        adjoint = Adjoint(at, later.origin, jnp.where(repeats(at), run, 0), r, step.W, step.P)
+        adjoint = Adjoint(at, later.origin, jnp.where(repeats(at), run, 0), step.skew, r, step.W, step.P)
         return State(adjoint, state.slot + 1, rows, slots)
 
     def filter_row(self, k: Array) -> list[Array]:
@@ -141,7 +144,7 @@ class Smoother:
         A = transition(self.system, Kt)
         carried = product(later.W, A)
         W = symmetric_sum(product(H.T, weight_H), (A.T, carried))
-        return Step(k, later, P, Kt, A, weight, weight_H, carried, W)
+        return Step(k, later, P, Kt, A, weight, weight_H, carried, W, jnp.maximum(later.skew, skew_at(P, W)))
 
     def sample(self, k: Array, x: Array, weighted: Array, r: Array, step: Step) -> tuple[Array, list[Array]]:
         """The sample's own r, from the next one's, and its row."""
@@ -151,7 +154,7 @@ class Smoother:
 
     def with_doubt(self, state: State, doubt: Doubt) -> tuple[State, Doubt]:
         """Take the samples that the doubt stayed apart for."""
-        at, _, _, r, W, P = later = state.progress
+        at, *_, r, W, P = later = state.progress
         arrived = (at == self.joined) & (at > 0)
         doubt, W, P = lax.cond(arrived, lambda: doubt.in_hindsight(r, W, P), lambda: (doubt, W, P))
         state = lax.while_loop(
@@ -168,4 +171,4 @@ class Smoother:
         r, vectors = self.sample(k, x + moved, weighted - onto(moved, step.weight_H.T), later.r, step)
         rows = with_row(state.rows, k, [*vectors, state.slot])
         slots = with_entries(state.slots, state.slot, self.widened(step, product(doubt.root, response)))
-        return State(later._replace(at=k, r=r, W=step.W, P=step.P), state.slot + 1, rows, slots)
+        return State(later._replace(at=k, skew=step.skew, r=r, W=step.W, P=step.P), state.slot + 1, rows, slots)

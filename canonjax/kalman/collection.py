@@ -1,5 +1,6 @@
 """Several records of known numbers: those with the same length and gaps go side by side, and all share the cores."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from canonjax.compiling import compiled
-from canonjax.kalman.faults import require_finite
+from canonjax.kalman.faults import NotFinite, require_finite
 from canonjax.kalman.forward_pass import Progress
 from canonjax.kalman.moments import Moments, copy_rows, written
 from canonjax.kalman.padding import by_length, segments
@@ -19,6 +20,7 @@ from canonjax.kalman.prior import Start
 from canonjax.kalman.relay import repays_threads
 from canonjax.kalman.segment import Segment, Solution
 from canonjax.kalman.smoothers import laid_out, table_shapes
+from canonjax.kalman.square_root import known_or_by_roots
 from canonjax.kalman.stream import streamed, through_passes
 from canonjax.kalman.system import System
 from canonjax.parallel import parallel_map
@@ -33,15 +35,16 @@ def streamed_each(start: Start, y: Any, u: Any, wanted: Callable | None) -> list
     """Parts that together hold every record: its records' numbers, and their solution with a leading axis."""
     groups = _alike(y)
     alone = [i for numbers in groups if len(numbers) < FEWEST_IN_LANES for i in numbers]
-    parts = [(own, _side_by_side(start, y, u, wanted, own)) for own in groups if len(own) >= FEWEST_IN_LANES]
-
-    for size, batch in _batches(y, alone, start.kind):
-        parts.append((batch, _in_one_call(start, y, u, wanted, batch, size)))
+    together = [(_side_by_side, own) for own in groups if len(own) >= FEWEST_IN_LANES]
+    parts = []
+    for route, numbers in [*together, *_batches(y, alone, start.kind)]:
+        with contextlib.suppress(NotFinite):  # these records then go alone
+            parts.append((numbers, route(start, y, u, wanted, numbers)))
     done = {i for numbers, _ in parts for i in numbers}
-    alone = [i for i in alone if i not in done]
+    alone = [i for i in range(len(y)) if i not in done]
 
     def one_record(i: int) -> tuple[list[int], Solution]:
-        return [i], as_stack(streamed(start, y[i], u[i], wanted))
+        return [i], as_stack(known_or_by_roots(streamed, start, y[i], u[i], wanted))
 
     return parts + (_on_cores(one_record, alone, y[alone[0]], start.kind) if alone else [])
 
@@ -92,12 +95,13 @@ def _side_by_side(start: Start, y: Any, u: Any, wanted: Callable | None, numbers
     return Solution(loglik.sum(), x, for_each(endings[0].P), found)
 
 
-def _batches(y: Any, numbers: list[int], kind: Kind) -> Iterator[tuple[int, list[int]]]:
-    """Those of these records that are best taken many to a call, with a size that holds them."""
+def _batches(y: Any, numbers: list[int], kind: Kind) -> Iterator[tuple[Callable, list[int]]]:
+    """Those of these records that are best taken many to a call, with their route."""
     if len(numbers) >= _BATCH and kind.n + kind.m <= _SMALL:
         for size, own in by_length(y, numbers).items():
             if size <= _SHORT and len(own) >= _BATCH:
-                yield from ((size, own[first : first + _BATCH].tolist()) for first in range(0, len(own), _BATCH))
+                route = functools.partial(_in_one_call, size=size)
+                yield from ((route, own[first : first + _BATCH].tolist()) for first in range(0, len(own), _BATCH))
 
 
 def _in_one_call(start: Start, y: Any, u: Any, wanted: Callable | None, numbers: list[int], size: int) -> Solution:

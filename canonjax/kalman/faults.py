@@ -13,6 +13,10 @@ _SINGULAR = (
 )
 
 
+class NotFinite(ValueError):
+    """A route has found no log-likelihood."""
+
+
 def is_singular(weight: Array, variances: Array) -> Array:
     """For each output, whether the others leave of its innovation's variance only rounding."""
     return weight.diagonal(axis1=-2, axis2=-1) * variances > 1e14
@@ -29,7 +33,7 @@ def why_no_steady_state(system: System) -> str:
 
 def require_finite(loglik: float, system: System) -> None:
     if not math.isfinite(loglik):
-        raise ValueError(_why_no_likelihood(system))
+        raise NotFinite(_why_no_likelihood(system))
 
 
 def _why_no_likelihood(system: System) -> str:

@@ -1,6 +1,7 @@
 """The filter over a piece of a record. See `passes` for how it goes."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from canonjax.kalman.passes import (
 from canonjax.kalman.products import onto, product, symmetric_sum, times
 from canonjax.kalman.segment import filled, filtered
 from canonjax.kalman.settled import SETTLED, lengthened
+from canonjax.kalman.swing import EXTREMES, extremes_at, nan_if_lost, no_extremes
 from canonjax.kalman.system import System
 from canonjax.kalman.updates import Update, dense_update
 from canonjax.kalman.wide import wide_update
@@ -42,19 +44,20 @@ class Progress(NamedTuple):
     loglik: Any
     x: Array  # the predicted state
     P: Array
+    extremes: Array  # see `swing`
 
     @classmethod
     def first(cls, system: System, settled: bool, lanes: tuple[int, ...]) -> "Progress":
         x = system.x0[:, None] + np.zeros(lanes) if lanes else system.x0
-        return cls(0, SETTLED if settled else 0, np.zeros(lanes), x, system.P0)
+        return cls(0, SETTLED if settled else 0, np.zeros(lanes), x, system.P0, no_extremes(len(system.H)))
 
     @classmethod
     def unpacked(cls, vector: Array, kind: Kind) -> tuple["Progress", Array]:
         n, records = kind.n, math.prod(kind.lanes)
-        x, P = 2 + records, 2 + records + n * records
-        end, loglik = P + n * n, vector[2:x] if kind.lanes else vector[2]
-        own = vector[x:P].reshape(n, *kind.lanes), vector[P:end].reshape(n, n)
-        return cls(vector[0], vector[1], loglik, *own), vector[end:]
+        x, P, extremes, end = itertools.accumulate((2 + records, n * records, n * n, EXTREMES * kind.m))
+        loglik, state = vector[2:x] if kind.lanes else vector[2], vector[x:P].reshape(n, *kind.lanes)
+        matrices = vector[P:extremes].reshape(n, n), vector[extremes:end].reshape(EXTREMES, -1)
+        return cls(vector[0], vector[1], loglik, state, *matrices), vector[end:]
 
 
 @functools.cache
@@ -69,7 +72,12 @@ def forward_pass(kind: Kind, wanted: Callable | None) -> Callable:
     smoothed   [x, weight e, whether the gain repeats]     [P, K', weight H], and one of the responses
     filled     the same, and z                             [P, K', weight], and one of the responses
     """
-    return waited_for(as_kernel(lambda vector: Filter(kind, wanted, vector).run(), kind, wanted is filled))
+
+    def checked(vector: Array) -> tuple:
+        state, *tables = Filter(kind, wanted, vector).run()
+        return state.at[2].add(nan_if_lost(Progress.unpacked(state, kind)[0].extremes, wanted)), *tables
+
+    return waited_for(as_kernel(checked, kind, wanted is filled))
 
 
 def slot_size(kind: Kind, wanted: Callable) -> int:
@@ -119,16 +127,17 @@ class Filter:
         return ~jnp.isnan(shared(row(self.z, k))[: self.m])
 
     def turn(self, state: State) -> State:
-        _, run, _, _, P = state.progress
+        _, run, _, _, P, extremes = state.progress
         update = self.update(P, self.seen(self.at(state)))
         complete, floor = update.seen.all(), jnp.diagonal(self.system.noise)[: self.n]
         repeats = complete & (run == SETTLED)
         run = jnp.where(complete, run, -1)
+        extremes = jnp.maximum(extremes, extremes_at(*update.diagonals, update.seen, run <= 0))
         run = lengthened(run, P, update.following, floor, lambda: transition(self.system, update.Kt))
         slots = with_entries(state.slots, state.slot, self.matrices(P, update))
         k, x, loglik, rows = self.means(state, update, repeats, run == SETTLED)
         P = lax.cond(run == SETTLED, lambda: P, lambda: update.following)
-        return State(Progress(self.start.left - k, run, loglik, x, P), state.slot + 1, rows, slots)
+        return State(Progress(self.start.left - k, run, loglik, x, P, extremes), state.slot + 1, rows, slots)
 
     def matrices(self, P: Array, update: Update) -> list[Array]:
         if self.wanted is filtered:
@@ -175,7 +184,7 @@ class Filter:
 
     def doubt_turn(self, now: tuple[State, Doubt, Array]) -> tuple[State, Doubt, Array]:
         state, before, responses = now
-        (left, run, loglik, x, P), slot, rows, slots = state
+        (left, run, loglik, x, P, extremes), slot, rows, slots = state
         k, response = self.at(state), before.response
         update = self.update(P, self.seen(k))
         x_next, e, _, vectors = self.sample(k, x, update, False)
@@ -192,5 +201,7 @@ class Filter:
             rows, slots = with_row(rows, k, [*vectors, slot]), with_entries(slots, slot, matrices)
         doubt = doubt._replace(response=moved - product(reach, update.Kt))
         doubt = doubt._replace(apart=(doubt.apart - 1) * doubt.exceeds(update.following))
-        progress = Progress(left - 1, run, loglik - (update.constant_cost + cost) / 2, x_next, update.following)
+        extremes = jnp.maximum(extremes, extremes_at(*update.diagonals, update.seen, True))
+        loglik -= (update.constant_cost + cost) / 2
+        progress = Progress(left - 1, run, loglik, x_next, update.following, extremes)
         return State(progress, slot + 1, rows, slots), doubt, responses

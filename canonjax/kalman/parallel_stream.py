@@ -12,7 +12,8 @@ from canonjax.kalman.faults import require_finite
 from canonjax.kalman.parallel import PARALLEL
 from canonjax.kalman.prior import Start
 from canonjax.kalman.scan import Forward
-from canonjax.kalman.segment import Ending, Segment, Solution, filtered, run_backward, run_forward
+from canonjax.kalman.segment import Ending, Segment, Solution, filtered, run_backward, run_forward, unmeasured_skew
+from canonjax.kalman.swing import nan_if_lost, no_extremes
 from canonjax.kalman.system import System
 
 # The widening joins P once it adds at most this share to each variance.
@@ -26,9 +27,10 @@ class _Scanned(NamedTuple):
 
 
 def in_segments(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None) -> Solution:
-    loglik, kept, moments = 0.0, [], []
+    loglik, extremes, kept, moments = 0.0, no_extremes(y.shape[1]), [], []
     for scanned, ending in _segments(start.system, y, u):
-        loglik += ending.loglik
+        loglik, extremes = loglik + ending.loglik, np.maximum(extremes, ending.extremes)
+        require_finite(loglik + nan_if_lost(extremes, wanted, unmeasured_skew(wanted)), start.system)
         if wanted is filtered:
             moments.append(_trimmed(_filtered(*scanned), scanned.data))
         elif wanted:
@@ -46,7 +48,6 @@ def _segments(system: System, y: np.ndarray, u: np.ndarray) -> Iterator[tuple[_S
             scanned, ending = _scan(system, y, u, _size(len(y), len(system.noise)))
         else:
             scanned, ending = _scan_until_narrow(system, y, u)
-        require_finite(ending.loglik, system)
         yield scanned, ending
         system = system._replace(x0=ending.x, P0=ending.P, widening=None)
         y, u = y[scanned.data.length :], u[scanned.data.length :]

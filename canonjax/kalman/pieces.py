@@ -22,18 +22,20 @@ from canonjax.kalman.passes import LONGEST_PIECE, Kind, as_kernel, packed, share
 from canonjax.kalman.roots import root
 from canonjax.kalman.segment import Segment, Solution, filled, filtered, smoothed
 from canonjax.kalman.smoothers import SMOOTHERS, Slopes, laid_out, table_shapes
+from canonjax.kalman.swing import nan_if_lost
 from canonjax.kalman.system import System
 
 # Tuning: the most numbers in a vector of states and outputs, over all of a piece's samples and lanes.
 _ROW_NUMBERS = 1 << 18
 _SHORTEST_PIECE = 16
+_MOST_DOUBT = 1e8  # the factor by which an undetermined first state may magnify the rounding
 
 
 class Scored(NamedTuple):
     loglik: Array
     moments: Array  # the expected sum of g g', as in `estep.expectation`
     first: FirstState
-    doubt: Array  # the factor by which a first state that the record leaves undetermined magnifies the rounding
+    is_exact: Array  # false after too wide a `swing`, or where the record leaves a wide first state undetermined
     s: Array  # rows of the slopes in the noises: zero past the record's end
 
 
@@ -77,7 +79,7 @@ def solution_by_pieces(
 ) -> Solution:
     """With P0 filled in. The moments lack the segment's spare sample, and the smoother's `lag_cov` one more."""
     feed, length, moments = Feed.of(system, data, wanted), len(data.y) - 1, []
-    pieces = _Pieces(system, feed, wanted, under_small_jit)
+    pieces, skew = _Pieces(system, feed, wanted, under_small_jit), 1.0
     if not wanted:
         ending = pieces.forward(lambda *_: None, None)[0]
     else:
@@ -86,9 +88,11 @@ def solution_by_pieces(
         if wanted is filtered:
             ending, (rows, matrices) = pieces.forward(_keep, blank)
         else:
-            ending, _, (rows, matrices) = pieces.there_and_back(SMOOTHERS[wanted], _keep, blank)
+            ending, adjoint, (rows, matrices) = pieces.there_and_back(SMOOTHERS[wanted], _keep, blank)
+            skew = adjoint.skew
         moments = laid_out(pieces.kind, wanted, feed.lanes_first(rows[:length]), [*map(feed.for_each_lane, matrices)])
-    return Solution(ending.loglik, ending.x.T, feed.for_each_lane(ending.P), moments)
+    loglik = ending.loglik + nan_if_lost(ending.extremes, wanted, skew)
+    return Solution(loglik, ending.x.T, feed.for_each_lane(ending.P), moments)
 
 
 def scored_by_pieces(system: System, data: Segment) -> Scored:
@@ -103,7 +107,7 @@ def scored_by_pieces(system: System, data: Segment) -> Scored:
 
 
 def scored_from(system: System, feed: Feed, take: Callable, kept: Any, under_small_jit: bool = False) -> tuple:
-    """The log-likelihood, moments, first state and doubt of `Scored`, and what `take` has kept.
+    """The log-likelihood, moments, first state and `is_exact` of `Scored`, and what `take` has kept.
 
     That is as for `_Pieces`, but gets the rows of s and of x.
     """
@@ -127,7 +131,8 @@ def scored_from(system: System, feed: Feed, take: Callable, kept: Any, under_sma
         adjoint.r, adjoint.W, system.widening
     )
     moments += jnp.pad(total.reshape(shape), (0, r))
-    return ending.loglik, moments, first, jnp.abs(first.cov * adjoint.W).sum((-2, -1)), kept
+    doubt = jnp.abs(first.cov * adjoint.W).sum((-2, -1)) + nan_if_lost(ending.extremes, None)
+    return ending.loglik, moments, first, (doubt < _MOST_DOUBT) & jnp.isfinite(ending.loglik), kept
 
 
 def _keep(kept: tuple[Array, list[Array]], first: Array, count: Array, rows: Array, slots: Array) -> tuple:

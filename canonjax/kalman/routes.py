@@ -20,6 +20,7 @@ from canonjax.kalman.parallel import PARALLEL
 from canonjax.kalman.parallel_stream import in_segments
 from canonjax.kalman.prior import Start, known_start
 from canonjax.kalman.segment import Solution
+from canonjax.kalman.square_root import known_or_by_roots
 from canonjax.kalman.stream import streamed
 from canonjax.kalman.traced import by_passes, by_scans, loglik_by_passes
 from canonjax.model import Model
@@ -54,10 +55,11 @@ def solve(
     with jax.core.eval_context(), contextlib.nullcontext() if parallel else on_host():
         start = _start_of(observed.model)
         if not several:
-            return (in_segments if parallel else streamed)(start, observed.y[0], observed.u[0], wanted)
+            return known_or_by_roots(in_segments if parallel else streamed, start, observed.y[0], observed.u[0], wanted)
         if not parallel:
             return _joined(observed.y, streamed_each(start, observed.y, observed.u, wanted))
-        each = (as_stack(in_segments(start, y, u, wanted)) for y, u in zip(observed.y, observed.u, strict=True))
+        records = zip(observed.y, observed.u, strict=True)
+        each = (as_stack(known_or_by_roots(in_segments, start, y, u, wanted)) for y, u in records)
         return _joined(observed.y, [([i], solution) for i, solution in enumerate(each)])
 
 

@@ -3,7 +3,7 @@
 A segment's arrays run at least one sample past its `length`, so they also hold the state that the next one starts from.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from canonjax.kalman.faults import is_singular
 from canonjax.kalman.first_state import widen
 from canonjax.kalman.loops import Scans
 from canonjax.kalman.scan import Forward, backward, forward, shifted
+from canonjax.kalman.swing import extremes_at
 from canonjax.kalman.system import System
 from canonjax.kalman.undetermined import running_shifts
 from canonjax.linalg import mm, mv, sandwich, symmetric
@@ -37,6 +38,7 @@ class Ending(NamedTuple):
     P: Array
     doubt: Array  # the part of P that is due to the first state's widening
     loglik: Array
+    extremes: Array  # see `swing`
 
 
 class Solution(NamedTuple):
@@ -44,6 +46,16 @@ class Solution(NamedTuple):
     x: Any  # the prediction of the state after the end
     P: Any
     moments: Any  # what `filtered`, `smoothed` or `filled` gives
+
+
+def unmeasured_skew(wanted: Callable | None) -> float:
+    """The scans take a smoother's `swing.skew_at` to be as large as the swing."""
+    return 3e4 if wanted in (smoothed, filled) else 1.0
+
+
+def without_spare(moments: Sequence[Array], wanted: Callable | None) -> list[Array]:
+    """A segment has a spare sample, and the last state has no `lag_cov`."""
+    return [part[: -2 if (wanted, i) == (smoothed, 2) else -1] for i, part in enumerate(moments)]
 
 
 def run_forward(system: System, data: Segment, scans: Scans) -> tuple[Forward, Ending]:
@@ -54,7 +66,11 @@ def run_forward(system: System, data: Segment, scans: Scans) -> tuple[Forward, E
     doubt = jnp.zeros_like(gains.P[0])
     if system.widening is not None:
         doubt = symmetric(sandwich(passed.response[at], passed.first.cov))
-    return passed, Ending(passed.x[at], gains.P[at] + doubt, doubt, loglik)
+    gaps = ~data.seen.all(1, keepdims=True)
+    unsteady = gaps | jnp.concatenate([jnp.ones((1, 1), bool), gaps[:-1]])
+    extremes = extremes_at(variances, jnp.linalg.diagonal(gains.weight), data.seen, unsteady)
+    extremes = extremes.max(1, where=data.inside[:, None], initial=0.0)
+    return passed, Ending(passed.x[at], gains.P[at] + doubt, doubt, loglik, extremes)
 
 
 def filtered(system: System, data: Segment, passed: Forward) -> tuple[Array, ...]:

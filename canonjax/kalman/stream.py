@@ -20,6 +20,7 @@ from canonjax.kalman.relay import agree, legs_of, relay, run_up
 from canonjax.kalman.segment import Solution
 from canonjax.kalman.shelf import Shelf
 from canonjax.kalman.smoothers import SMOOTHERS, backward_pass, laid_out, table_shapes
+from canonjax.kalman.swing import nan_if_lost
 from canonjax.parallel import first_call_alone, stop_if_cancelled
 
 # Tuning: a piece has enough work for a call, and its rows stay in the cache. A short record gets the shortest piece.
@@ -48,7 +49,8 @@ def through_passes(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable 
         return forward.through(legs, dict.fromkeys(legs, take and (lambda *piece: take(*piece[:-1]))))[0]
     shelves = [Shelf(leg) for leg in legs]
     ending, doubt = forward.through(legs, {shelf.leg: shelf.add for shelf in shelves})
-    _Backward(start, doubt, guarded(backward_pass(start.kind, wanted)), shelves).through(legs, take)
+    skew = _Backward(start, doubt, guarded(backward_pass(start.kind, wanted)), shelves).through(legs, take)
+    require_finite(nan_if_lost(ending.extremes, wanted, skew), start.system)
     return ending
 
 
@@ -101,7 +103,8 @@ class _Forward:
         floor = np.diagonal(self.start.system.noise)[: self.kind.n]
         if Doubt.is_apart(doubt) or not agree((truth.x, truth.P), (guess.x, guess.P), floor):
             return None
-        return packed(ending._replace(loglik=truth.loglik + (ending.loglik - guess.loglik)), doubt)
+        loglik, extremes = truth.loglik + (ending.loglik - guess.loglik), np.maximum(truth.extremes, ending.extremes)
+        return packed(ending._replace(loglik=loglik, extremes=extremes), doubt)
 
 
 class _Backward:
@@ -111,11 +114,13 @@ class _Backward:
         self.start, self.shelves = start, {shelf.leg.start: shelf for shelf in shelves}
         self.kernel, self.last = kernel, np.concatenate([last_adjoint(start.kind), doubt])
 
-    def through(self, legs: list[range], take: Callable) -> None:
+    def through(self, legs: list[range], take: Callable) -> float:
+        """The most skew."""
+
         def run_leg(leg: range, state: np.ndarray) -> np.ndarray:
             return self.run(self.shelves[leg.start].pieces, state, take)
 
-        relay(legs[::-1], self.last, run_leg, self.guess, self.joined)
+        return relay(legs[::-1], self.last, run_leg, self.guess, self.joined)[3]  # `Adjoint.skew`
 
     def run(self, pieces: list[tuple], state: np.ndarray, take: Any) -> np.ndarray:
         vector = np.concatenate([state, self.start.matrices])
@@ -135,6 +140,8 @@ class _Backward:
         return self.run(self.shelves[leg.stop].first(run_up(leg)), self.last, None)
 
     def joined(self, *states: np.ndarray) -> np.ndarray | None:
-        (truth, doubt), (guess, its_doubt), _ = (Adjoint.unpacked(state, self.start.kind) for state in states)
+        (truth, doubt), (guess, its_doubt), (ending, left) = (
+            Adjoint.unpacked(state, self.start.kind) for state in states
+        )
         same = np.array_equal(doubt, its_doubt) and agree((truth.r, truth.W), (guess.r, guess.W), 0.0)
-        return states[-1] if same else None
+        return packed(ending._replace(skew=max(truth.skew, ending.skew)), left) if same else None

@@ -18,11 +18,21 @@ from canonjax.kalman.estep.expectation import read_moments
 from canonjax.kalman.loops import SEQUENTIAL, Scans
 from canonjax.kalman.pieces import scored_by_pieces, solution_by_pieces
 from canonjax.kalman.prior import traced_steady_gain, with_prior
-from canonjax.kalman.segment import Segment, Solution, filled, filtered, run_backward, run_forward, smoothed
+from canonjax.kalman.segment import (
+    Segment,
+    Solution,
+    filled,
+    filtered,
+    run_backward,
+    run_forward,
+    smoothed,
+    unmeasured_skew,
+    without_spare,
+)
+from canonjax.kalman.square_root import or_by_roots, solution_by_roots
+from canonjax.kalman.swing import nan_if_lost
 from canonjax.kalman.system import Gain, System, predict
-from canonjax.linalg import one_by_one, symmetric
-
-_MOST_DOUBT = 1e8  # see `Scored.doubt`
+from canonjax.linalg import symmetric
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -39,38 +49,48 @@ def by_scans(system: System, data: Segment, wanted: Callable | None, scans: Scan
 @functools.partial(jax.jit, static_argnums=2)
 def by_passes(system: System, data: Segment, wanted: Callable | None) -> Solution:
     solution = sharing_gains(lambda system, data: solution_by_pieces(system, data, wanted))
+
+    def exact(system: System, data: Segment) -> Solution:
+        return or_by_roots(solution(system, data), system, data, wanted)
+
     return with_derivatives_of(
         lambda system, data: by_scans(system, data, wanted, SEQUENTIAL),
-        lambda system, data: each_record(solution, with_prior(system), data),
+        lambda system, data: each_record(exact, with_prior(system), data),
     )(system, data)
 
 
 @jax.jit
 def loglik_by_passes(system: System, data: Segment) -> Array:
-    value = sharing_gains(lambda system, data: solution_by_pieces(system, data, None).loglik)
+    solution = sharing_gains(lambda system, data: solution_by_pieces(system, data, None))
     loglik = with_gradient(
-        lambda system, *data: value(system, Segment(*data)),
-        with_derivatives_of(_loglik_and_autodiff, _loglik_and_score),
+        lambda system, *data: or_by_roots(solution(system, Segment(*data)), system, Segment(*data), None).loglik,
+        with_derivatives_of(functools.partial(_loglik_and_autodiff, _loglik_by_scan), _loglik_and_score),
     )
     return each_record(lambda system, data: loglik(system, *data), with_prior(system), data)
 
 
 def _loglik_and_score(system: System, *data: Array) -> tuple[Array, tuple]:
     """The score is the slope in the system, in y and in u. `data` are a segment's fields."""
-    loglik, moments, first, doubt, s = sharing_gains(scored_by_pieces)(system, Segment(*data))
+    loglik, moments, first, is_exact, s = sharing_gains(scored_by_pieces)(system, Segment(*data))
     score = read_moments(system, moments, first, first.slope)[0]
     found = loglik, (score, -s[:, system.order :], s @ system.theta[:, system.order :])
-    if system.widening is None:
-        return found
-    return seldom(~(doubt < _MOST_DOUBT), lambda: one_by_one(_loglik_and_autodiff)(system, *data), found)
+    return seldom(~is_exact, lambda: _loglik_and_autodiff(_loglik_by_roots, system, *data), found)
 
 
-@functools.partial(jax.value_and_grad, argnums=(0, 1, 2))
-def _loglik_and_autodiff(system: System, y: Array, u: Array, seen: Array, length: Array) -> Array:
+@functools.partial(jax.value_and_grad, argnums=(1, 2, 3))
+def _loglik_and_autodiff(loglik: Callable, system: System, *data: Array) -> Array:
     # As the score is, the gradient is then symmetric in each covariance.
     noise, P0, widening = jax.tree.map(symmetric, (system.noise, system.P0, system.widening))
     system = system._replace(noise=noise, P0=P0, widening=widening)
-    return run_forward(system, Segment(y, u, seen, length), SEQUENTIAL)[1].loglik
+    return loglik(system, Segment(*data))
+
+
+def _loglik_by_scan(system: System, data: Segment) -> Array:
+    return run_forward(system, data, SEQUENTIAL)[1].loglik
+
+
+def _loglik_by_roots(system: System, data: Segment) -> Array:
+    return solution_by_roots(system, data, None).loglik
 
 
 def _scanned(system: System, data: Segment, wanted: Callable | None, scans: Scans) -> Solution:
@@ -81,9 +101,8 @@ def _scanned(system: System, data: Segment, wanted: Callable | None, scans: Scan
         moments = wanted(system, data, run_backward(system, data, passed, later, scans))
     else:
         moments = filtered(system, data, passed) if wanted else ()
-    # A segment has a spare sample, and the last state has no `lag_cov`.
-    moments = [part[: -2 if (wanted, i) == (smoothed, 2) else -1] for i, part in enumerate(moments)]
-    return Solution(ending.loglik, ending.x, ending.P, moments)
+    loglik = ending.loglik + nan_if_lost(ending.extremes, wanted, unmeasured_skew(wanted))
+    return or_by_roots(Solution(loglik, ending.x, ending.P, without_spare(moments, wanted)), system, data, wanted)
 
 
 def _constant(system: System, P: Array, seen: Array) -> Gain:

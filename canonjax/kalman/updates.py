@@ -17,6 +17,7 @@ class Update(NamedTuple):
     """XLA leaves out whatever is not used. Gains are transposed, since vectors multiply faster from the left."""
 
     seen: Array
+    diagonals: tuple[Array, Array]  # of Sigma_e and of the weight, or a bound on the latter
     Kt: Array
     weight: Array
     weight_H: Array
@@ -38,8 +39,9 @@ def dense_update(system: System, corrects: bool, P: Array, seen: Array) -> Updat
     both = seen[:, None] & seen
     weight, logdet = invert_positive(jnp.where(both, Sigma_e, jnp.eye(m)))
     weight = jnp.where(both, weight, 0.0)
-    logdet = jnp.where(is_singular(weight, jnp.diagonal(Sigma_e)).any(), jnp.nan, logdet)
-    Kt, correction = (refined(weight, Sigma_e, right, product) for right in (cross, product(H, P)))
+    diagonals = jnp.diagonal(Sigma_e), jnp.diagonal(weight)
+    logdet = jnp.where(is_singular(weight, diagonals[0]).any(), jnp.nan, logdet)
+    Kt, correction, weight_H = (refined(weight, Sigma_e, right, product) for right in (cross, product(H, P), H))
     following = symmetric_sum(system.noise[:n, :n], (system.F, P, system.F.T), (cross.T, Kt))
 
     times_all = times(jnp.hstack([Kt, weight] + [correction] * corrects))
@@ -47,4 +49,4 @@ def dense_update(system: System, corrects: bool, P: Array, seen: Array) -> Updat
     def respond(e: Array) -> list[Array]:
         return jnp.split(times_all(e), [n, n + m])
 
-    return Update(seen, Kt, weight, product(weight, H), correction, respond, logdet, following)
+    return Update(seen, diagonals, Kt, weight, weight_H, correction, respond, logdet, following)

@@ -2,10 +2,11 @@
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.first_state import widen
-from canonjax.kalman.products import product, symmetric_sum, times
+from canonjax.kalman.products import entrywise, product, symmetric_sum, times
 from canonjax.kalman.system import System
 from canonjax.kalman.updates import Update
 
@@ -39,4 +40,5 @@ def wide_update(system: System, corrects: bool, P: Array, seen: Array) -> Update
         push, explained = jnp.split(times_columns(change), [n])
         return [push, (precisions * (e - explained).T).T, change[: n * corrects]]
 
-    return Update(seen, Kt, weight, product(pull, posterior.r), correction, respond, logdet, following)
+    diagonals = entrywise(lax.mul, product(H, P), H) @ jnp.ones(n) + variances, precisions
+    return Update(seen, diagonals, Kt, weight, product(pull, posterior.r), correction, respond, logdet, following)
