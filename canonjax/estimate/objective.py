@@ -24,6 +24,7 @@ _ROUNDING = 1e-6
 CERTAIN = 0.02
 # Damping below this share of the metric only keeps undetermined directions still.
 LEAST_DAMPING = 1e-10
+_NEGLIGIBLE_SLOPE = 1e-10  # nats
 # By `_information_size`. At the first a step with the information matrix takes about a third of a second.
 _COSTLY, _LARGE = 2.5e6, 2.5e7
 
@@ -119,6 +120,9 @@ def curvature(layout: Layout, data: Data, x: Array, system: System, expected: Ex
     if layout.form.prior:
         slopes = jax.jacfwd(lambda x: _prior_errors(layout, data, x))(x)
         matrix += slopes.T @ slopes
+    if layout.form.positive:
+        bend, hidden = _bend_of_logarithms(score(layout, data, x, expected), jnp.diagonal(matrix), layout.is_logarithm)
+        matrix, bent = matrix + jnp.diag(bend), bent._replace(hidden=bent.hidden + hidden)
     if layout.own:
         metric += jnp.diag(jnp.diagonal(matrix) * (np.arange(len(x)) < len(layout.own)))
     return Curvature(matrix, metric, bent.nudge, bent.hidden)
@@ -188,6 +192,20 @@ def _bend(root: Array, slope: Array, scale: Array, count: Array) -> tuple[Array,
     nudge = 1e-6 * mm(columns * up, axes.T)
     room = jnp.maximum(1e-3 - jnp.sum(mm(columns.T, root) ** 2, axis=1), 0)
     return bend, nudge, jnp.sum(up * jnp.minimum(room, 1e3 * up / count))
+
+
+def _bend_of_logarithms(slope: Array, information: Array, which: np.ndarray) -> tuple[Array, Array]:
+    """For the coordinates that are logarithms of positive parameters: their bend, and the hidden gain.
+
+    A falling one's bend is exact, and holds it once its slope is negligible. A rising one's makes the step end where
+    one in the parameter itself would: no further, which would overshoot, and no nearer, however far it has fallen.
+    """
+    which = np.pad(which, (0, len(slope) - len(which)))
+    rising = which & (slope > 0) & (information > 0)
+    growth = jnp.where(rising, slope / information, 0.0)
+    steps = jnp.log1p(growth)
+    bend = jnp.where(growth > 1e-8, slope / steps - information, jnp.abs(slope) + _NEGLIGIBLE_SLOPE)
+    return jnp.where(which, bend, 0.0), jnp.sum(slope * (growth - steps)) / 2
 
 
 def _prior_errors(layout: Layout, data: Data, x: Array) -> Array:

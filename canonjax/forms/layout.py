@@ -21,6 +21,7 @@ from canonjax.model import Model
 
 STARTS = ("steady", "stationary", "diffuse", "estimated")
 _DIFFUSE = 1e4
+_LEAST_LOGARITHM = -250
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,7 @@ class Layout:
         """The inverse of `values`, for centred data."""
         xp, n = namespace(values), self.form.order
         own, theta, noise, first = self._split(values, self.noise)
-        own = xp.where(self._positive, xp.log(xp.where(self._positive, own, 1.0)), own)
+        own = xp.where(self.is_logarithm, xp.log(xp.where(self.is_logarithm, own, 1.0)), own)
         covariance = self.noise.fill(noise) * self.noise.free
         if self.is_innovations:
             root = xp.concatenate([covariance[..., :n, :], _lower_root(covariance[..., n:, :])], axis=-2)
@@ -194,12 +195,16 @@ class Layout:
         return [vector[..., first:last] for first, last in zip(edges, [*edges[1:], None], strict=True)]
 
     @property
-    def _positive(self) -> np.ndarray:
+    def is_logarithm(self) -> np.ndarray:
+        """For the coordinates of `own`."""
         return np.array([name in self.form.positive for name in self.own], dtype=bool)
 
     def _natural(self, own: Array) -> Array:
-        xp = namespace(own)
-        return xp.where(self._positive, xp.exp(own * self._positive), own) if self.form.positive else own
+        if not self.form.positive:
+            return own
+        # No step may end where the slopes underflow, as it could never return.
+        xp, logarithms = namespace(own), own * self.is_logarithm
+        return xp.where(self.is_logarithm, xp.exp(xp.where(logarithms > _LEAST_LOGARITHM, logarithms, np.nan)), own)
 
     def _innovation_columns(self, stacked: Array) -> Array:
         return jnp.vstack([stacked[: self.form.order], jnp.eye(self.outputs)])
