@@ -11,6 +11,8 @@ from canonjax.model import Model
 from canonjax.systems.concrete import as_concrete
 from canonjax.systems.similarity import scaled_condition
 
+_POLE_STEPS = 15
+
 
 def custom_basis(layout: Layout, found: Realization) -> np.ndarray:
     """T with x_form = T x, as near as the fixed entries tell."""
@@ -50,6 +52,34 @@ def plain_theta(layout: Layout, units: np.ndarray, variant: int) -> tuple[np.nda
     shape[n:, n:] = 0
     scaled = shape * np.hstack([states, units[:, :m]])[..., None] / np.hstack([states, units[:, m:]])[:, None]
     return slots.fill(slots.read(scaled)), states[..., None] ** 2 * np.eye(n)
+
+
+def with_poles_of(layout: Layout, theta: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Theta with the free entries of F moved until its characteristic polynomial is nearest that of `target`.
+
+    This needs no basis, of which there is none where a pattern fixes a pole that the data only come near.
+    """
+    n, slots, wanted = layout.form.order, layout.theta, _characteristic(target)[0]
+    values, sizes = slots.read(theta), np.abs(slots.read(theta))[:, None]
+    for _ in range(_POLE_STEPS):
+        found, slopes = _characteristic(slots.fill(values)[:, :n, :n])
+        spare = np.subtract(slots.fixed.shape, n)
+        slopes = slots.total(np.pad(slopes, [(0, 0), (0, 0), (0, spare[0]), (0, spare[1])])) * sizes
+        step = (np.linalg.pinv(np.nan_to_num(slopes), 1e-8) @ (wanted - found)[..., None]).mT
+        values = values + (sizes * step / np.maximum(np.abs(step).max(-1, keepdims=True) / 4, 1))[:, 0]
+        sizes = np.maximum(sizes, np.abs(values)[:, None])
+    return slots.fill(values)
+
+
+def _characteristic(F: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The polynomial's coefficients after the first, and their slopes in F (Faddeev and LeVerrier's recursion)."""
+    unit = np.broadcast_to(np.eye(F.shape[-1]), F.shape)
+    adjugate, coefficients, slopes = unit, [], []
+    for k in range(1, F.shape[-1] + 1):
+        slopes.append(-adjugate.mT)
+        coefficients.append(-np.linalg.trace(F @ adjugate) / k)
+        adjugate = F @ adjugate + coefficients[-1][:, None, None] * unit
+    return np.stack(coefficients, 1), np.stack(slopes, 1)
 
 
 def _state_scales(layout: Layout, units: np.ndarray) -> np.ndarray:

@@ -2,12 +2,16 @@
 
 import numpy as np
 
+from canonjax.estimate.realization import Realization
 from canonjax.estimate.regularised import cholesky, finite_or_identity, solve
 from canonjax.forms.layout import Layout
 
 _LARGEST_MATCH = 20  # states and outputs
-_PROJECTIONS = 100
-_LEAST_VARIANCE = 0.003
+_SCALINGS = 20
+_LEAST_SHARE = 0.003  # of the outputs' spectrum, that each direction of the noise keeps
+# The frequencies are pi times the squares of these, as slow modes have narrow peaks.
+_GRID = (np.arange(32) + 0.5) / 32
+_WEIGHTS = _GRID / _GRID.sum()
 
 
 def split_noise(layout: Layout, theta: np.ndarray, K: np.ndarray, Sigma_e: np.ndarray, process: float) -> np.ndarray:
@@ -45,27 +49,36 @@ def unseen_covariance(F: np.ndarray, H: np.ndarray, Sigma_e: np.ndarray) -> np.n
     return inverse.mT @ inverse
 
 
-def matched_noise(
-    layout: Layout, theta: np.ndarray, K: np.ndarray, Sigma_e: np.ndarray, noise: np.ndarray
-) -> np.ndarray:
-    """`noise`, moved towards those that give exactly this gain, by alternating projections.
+def matched_noise(layout: Layout, theta: np.ndarray, target: Realization, noise: np.ndarray) -> np.ndarray:
+    """`noise`, moved to where theta's spectrum is most like the target's, by Whittle's likelihood.
 
-    Those are the innovations form's noise plus [[P, 0], [0, 0]] - [F; H] P [F; H]', for any P.
+    The target may be in any basis. Each step scales a factor of the noise by about the ratio of the two spectra.
     """
-    (count, n, m), size = K.shape, noise.shape[-1]
-    if layout.form.noise in ("correlated", "innovations") or size > _LARGEST_MATCH:
+    slots, (m, n) = layout.noise, target.H.shape[-2:]
+    if layout.form.noise in ("correlated", "innovations") or n + m > _LARGEST_MATCH:
         return noise
-    unit = np.zeros_like(noise)
-    unit[:, :n, :n] = cholesky(finite_or_identity(unseen_covariance(theta[:, :n, :n], theta[:, n:, :n], Sigma_e)))
-    unit[:, n:, n:] = cholesky(Sigma_e)
-    columns = solve(unit, np.concatenate([K, np.broadcast_to(np.eye(m), Sigma_e.shape)], axis=-2))
-    exact, spread = columns @ Sigma_e @ columns.mT, np.nan_to_num(solve(unit, theta[..., :n] @ unit[:, :n, :n]))
-    slopes = np.kron(*[np.eye(size, n)] * 2) - np.einsum("rik,rjl->rijkl", spread, spread).reshape(count, size**2, -1)
-    span = np.linalg.qr(slopes).Q
-    blocks = np.equal.outer(*[np.arange(size) < n] * 2)
-    current = solve(unit, solve(unit, noise).mT)
-    for _ in range(_PROJECTIONS):
-        consistent = exact + (span @ (span.mT @ (current - exact).reshape(count, -1, 1))).reshape(exact.shape)
-        variances, axes = np.linalg.eigh(finite_or_identity((1.9 * consistent - 0.9 * current) * blocks))
-        current = axes * np.maximum(variances, _LEAST_VARIANCE)[:, None] @ axes.mT
-    return unit @ current @ unit.mT
+    innovations = (np.eye(m) + _response(target.F, target.H) @ target.K[:, None]) @ cholesky(target.Sigma_e)[:, None]
+    states = _response(theta[:, :n, :n], theta[:, n:, :n])
+    # The responses to the noises, whitened so that the target's spectrum is the identity.
+    whitened = solve(innovations, np.concatenate([states, np.broadcast_to(np.eye(m), innovations.shape)], axis=-1))
+
+    def free_part(matrix: np.ndarray) -> np.ndarray:
+        return slots.fill(slots.read(matrix)) - slots.fixed
+
+    def integral(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        left, right = (part.reshape(len(part), -1, n + m) for part in (left * _WEIGHTS[:, None, None], right))
+        return free_part((left.conj().mT @ right).real)
+
+    noise, unused = free_part(noise), np.diag(~slots.free.diagonal())
+    for _ in range(_SCALINGS):
+        pull = solve(whitened @ (noise + slots.fixed)[:, None] @ whitened.conj().mT, whitened)
+        inverse = solve(integral(whitened, pull) + unused, np.broadcast_to(np.eye(n + m), noise.shape))
+        step = (np.eye(n + m) + inverse @ integral(pull, pull)) / 2
+        noise = step @ noise @ step.mT
+    return free_part(noise + _LEAST_SHARE * inverse) + slots.fixed
+
+
+def _response(F: np.ndarray, H: np.ndarray) -> np.ndarray:
+    """H (z I - F)^-1 at each frequency."""
+    shifted = np.exp(1j * np.pi * _GRID**2)[:, None, None] * np.eye(F.shape[-1]) - F[:, None]
+    return solve(shifted.mT, np.broadcast_to(H.mT[:, None], (*shifted.shape[:-1], H.shape[-2])) + 0j).mT

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from canonjax.estimate.grey_starts import custom_basis, plain_theta, scattered_guesses
+from canonjax.estimate.grey_starts import custom_basis, plain_theta, scattered_guesses, with_poles_of
 from canonjax.estimate.method import Method
 from canonjax.estimate.noise_starts import matched_noise, split_noise
 from canonjax.estimate.objective import is_costly
@@ -28,13 +28,14 @@ _TOGETHER = 256  # problems whose starts are made at once
 class Recipe(NamedTuple):
     """How to make one start."""
 
-    method: str = "cca"  # a subspace method, or "plain" for a start that takes only its scales from the data
+    # A subspace method; "plain" for a start that takes only its scales from the data, and "poles" its poles too.
+    method: str = "cca"
     horizon: int = 0  # which of the horizons that the data support; for a plain start, which of its variants
     refit: bool = False
     shrink: float = 1.0  # scales the poles
     process: float = 0.5  # the share of the innovations put down to process noise, where S = 0
     radius: float = np.inf  # a bound on the poles
-    matched: bool = False  # whether that split is then moved to keep the estimate's gain
+    matched: bool = False  # whether that split is then moved to keep the estimate's spectrum
 
 
 Stages = Sequence[Sequence[Recipe | None]]
@@ -52,7 +53,10 @@ _WEAK_STAGES: Stages = (
 )
 _PLAIN = [Recipe("plain", variant) for variant in range(8)]
 _OWN_STAGES: dict[str, Stages] = {
-    "custom": ((Recipe(), *_PLAIN[:2], Recipe(horizon=1, shrink=0.9, process=0.2)), _PLAIN[2:]),
+    "custom": (
+        (Recipe(), *_PLAIN[:2], Recipe(horizon=1, shrink=0.9, process=0.2), Recipe("poles", 1, matched=True)),
+        (*_PLAIN[2:], Recipe("poles", 3, matched=True)),
+    ),
     "physical": (_PLAIN[:2], _PLAIN[2:]),
 }
 
@@ -131,14 +135,19 @@ def _group_starts(
         Sigma_e = units[:, :m, None] * errors * units[:, None, :m]
         theta, state_cov = plain_theta(layout, units, recipe.horizon)
         K = np.zeros((count, n, m))
+    elif recipe.method == "poles":
+        found = _in_units(_realization(layout, problems, recipe._replace(method="cca"), pair)[0], units, 1.0)
+        theta, state_cov = plain_theta(layout, units, 1)
+        theta, K, Sigma_e = with_poles_of(layout, theta, found.F), np.zeros((count, n, m)), found.Sigma_e
     else:
         found, level = _realization(layout, problems, recipe, pair)
-        theta, K, Sigma_e, state_cov = _in_form(layout, _in_units(found, units, recipe.shrink), level, units)
+        found = _in_units(found, units, recipe.shrink)
+        theta, K, Sigma_e, state_cov = _in_form(layout, found, level, units)
     if (radius := min(recipe.radius, 0.999 if layout.start == "stationary" else np.inf)) < np.inf:
         theta = _within(layout, theta, radius)
     noise = split_noise(layout, theta, K, Sigma_e, recipe.process)
-    if recipe.matched:
-        noise = matched_noise(layout, theta, K, Sigma_e, noise)
+    if recipe.matched and pair:
+        noise = matched_noise(layout, theta, found, noise)
     shift = _level_to_inputs(theta, units, n) if layout.drift else np.zeros((count, 0))
     values = layout.values_of(System(theta, noise, np.zeros((count, n)), state_cov, None))
     values = scattered_guesses(layout, values, recipe.horizon)
