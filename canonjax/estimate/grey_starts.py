@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from canonjax.estimate.realization import Realization
+from canonjax.estimate.regularised import finite_or_identity
 from canonjax.forms.layout import Layout
 from canonjax.forms.patterns import MAX_SOLVED_ORDER, candidate_bases
 from canonjax.model import Model
@@ -54,27 +55,34 @@ def plain_theta(layout: Layout, units: np.ndarray, variant: int) -> tuple[np.nda
     return slots.fill(slots.read(scaled)), states[..., None] ** 2 * np.eye(n)
 
 
-def with_poles_of(layout: Layout, theta: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """Theta with the free entries of F moved until its characteristic polynomial is nearest that of `target`.
+def with_cycles_of(layout: Layout, theta: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Theta with the free entries of F moved until it has the complex poles of `target`, the most lasting first.
 
-    This needs no basis, of which there is none where a pattern fixes a pole that the data only come near.
+    A climb finds real poles, but seldom a narrow peak. This needs no basis, of which there is none where a pattern
+    fixes a pole that the data only come near.
     """
-    n, slots, wanted = layout.form.order, layout.theta, _characteristic(target)[0]
-    values, sizes = slots.read(theta), np.abs(slots.read(theta))[:, None]
+    n, slots = layout.form.order, layout.theta
+    if n > MAX_SOLVED_ORDER or not slots.free[:n, :n].any():
+        return theta
+    poles = np.linalg.eigvals(finite_or_identity(target)) + 0j
+    weights = (poles.imag > 0) * np.minimum(np.abs(poles), 1) ** 16
+    powers = weights[..., None] * poles[..., None] ** np.arange(n, -1, -1)
+    powers = np.concatenate([powers.real, powers.imag], axis=1)
+    values = slots.read(theta)
+    sizes = np.abs(values)[:, None]
     for _ in range(_POLE_STEPS):
-        found, slopes = _characteristic(slots.fill(values)[:, :n, :n])
-        spare = np.subtract(slots.fixed.shape, n)
-        slopes = slots.total(np.pad(slopes, [(0, 0), (0, 0), (0, spare[0]), (0, spare[1])])) * sizes
-        step = (np.linalg.pinv(np.nan_to_num(slopes), 1e-8) @ (wanted - found)[..., None]).mT
+        coefficients, slopes = _characteristic(slots.fill(values)[:, :n, :n])
+        slopes = slots.total(np.pad(slopes, [(0, 0), (0, 0), *((0, size - n) for size in slots.fixed.shape)]))
+        step = -(np.linalg.pinv(np.nan_to_num(powers @ slopes * sizes), 1e-8) @ powers @ coefficients[..., None]).mT
         values = values + (sizes * step / np.maximum(np.abs(step).max(-1, keepdims=True) / 4, 1))[:, 0]
         sizes = np.maximum(sizes, np.abs(values)[:, None])
     return slots.fill(values)
 
 
 def _characteristic(F: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The polynomial's coefficients after the first, and their slopes in F (Faddeev and LeVerrier's recursion)."""
+    """The polynomial's coefficients, and their slopes in F, by Faddeev and LeVerrier's recursion."""
     unit = np.broadcast_to(np.eye(F.shape[-1]), F.shape)
-    adjugate, coefficients, slopes = unit, [], []
+    adjugate, coefficients, slopes = unit, [np.ones(len(F))], [0 * unit]
     for k in range(1, F.shape[-1] + 1):
         slopes.append(-adjugate.mT)
         coefficients.append(-np.linalg.trace(F @ adjugate) / k)

@@ -2,16 +2,15 @@
 
 import numpy as np
 
-from canonjax.estimate.realization import Realization
 from canonjax.estimate.regularised import cholesky, finite_or_identity, solve
 from canonjax.forms.layout import Layout
 
 _LARGEST_MATCH = 20  # states and outputs
-_SCALINGS = 20
+_SCALINGS, _PACE = 40, 0.8  # at a pace of 1 the largest noise would swing for ever
 _LEAST_SHARE = 0.003  # of the outputs' spectrum, that each direction of the noise keeps
 # The frequencies are pi times the squares of these, as slow modes have narrow peaks.
 _GRID = (np.arange(32) + 0.5) / 32
-_WEIGHTS = _GRID / _GRID.sum()
+_POINTS, _WEIGHTS = np.exp(1j * np.pi * _GRID**2), _GRID / _GRID.sum()
 
 
 def split_noise(layout: Layout, theta: np.ndarray, K: np.ndarray, Sigma_e: np.ndarray, process: float) -> np.ndarray:
@@ -49,18 +48,18 @@ def unseen_covariance(F: np.ndarray, H: np.ndarray, Sigma_e: np.ndarray) -> np.n
     return inverse.mT @ inverse
 
 
-def matched_noise(layout: Layout, theta: np.ndarray, target: Realization, noise: np.ndarray) -> np.ndarray:
-    """`noise`, moved to where theta's spectrum is most like the target's, by Whittle's likelihood.
+def matched_noise(layout: Layout, theta: np.ndarray, taps: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """`noise`, moved to where theta's spectrum is most like the data's, by Whittle's likelihood.
 
-    The target may be in any basis. Each step scales a factor of the noise by about the ratio of the two spectra.
+    `taps` are their `whitening_taps`. Each step scales a factor of the noise by about the ratio of the two spectra.
     """
-    slots, (m, n) = layout.noise, target.H.shape[-2:]
+    slots, m, n = layout.noise, layout.outputs, layout.form.order
     if layout.form.noise in ("correlated", "innovations") or n + m > _LARGEST_MATCH:
         return noise
-    innovations = (np.eye(m) + _response(target.F, target.H) @ target.K[:, None]) @ cholesky(target.Sigma_e)[:, None]
+    whitening = np.einsum("fk,rkij->rfij", _POINTS[:, None] ** -np.arange(taps.shape[1]), taps)
     states = _response(theta[:, :n, :n], theta[:, n:, :n])
-    # The responses to the noises, whitened so that the target's spectrum is the identity.
-    whitened = solve(innovations, np.concatenate([states, np.broadcast_to(np.eye(m), innovations.shape)], axis=-1))
+    # The responses to the noises, whitened so that the data's spectrum is the identity.
+    whitened = np.concatenate([whitening @ states, whitening], axis=-1)
 
     def free_part(matrix: np.ndarray) -> np.ndarray:
         return slots.fill(slots.read(matrix)) - slots.fixed
@@ -73,12 +72,12 @@ def matched_noise(layout: Layout, theta: np.ndarray, target: Realization, noise:
     for _ in range(_SCALINGS):
         pull = solve(whitened @ (noise + slots.fixed)[:, None] @ whitened.conj().mT, whitened)
         inverse = solve(integral(whitened, pull) + unused, np.broadcast_to(np.eye(n + m), noise.shape))
-        step = (np.eye(n + m) + inverse @ integral(pull, pull)) / 2
+        step = (1 - _PACE) * np.eye(n + m) + _PACE * inverse @ integral(pull, pull)
         noise = step @ noise @ step.mT
     return free_part(noise + _LEAST_SHARE * inverse) + slots.fixed
 
 
 def _response(F: np.ndarray, H: np.ndarray) -> np.ndarray:
     """H (z I - F)^-1 at each frequency."""
-    shifted = np.exp(1j * np.pi * _GRID**2)[:, None, None] * np.eye(F.shape[-1]) - F[:, None]
+    shifted = _POINTS[:, None, None] * np.eye(F.shape[-1]) - F[:, None]
     return solve(shifted.mT, np.broadcast_to(H.mT[:, None], (*shifted.shape[:-1], H.shape[-2])) + 0j).mT

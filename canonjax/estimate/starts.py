@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from canonjax.estimate.grey_starts import custom_basis, plain_theta, scattered_guesses, with_poles_of
+from canonjax.estimate.grey_starts import custom_basis, plain_theta, scattered_guesses, with_cycles_of
 from canonjax.estimate.method import Method
 from canonjax.estimate.noise_starts import matched_noise, split_noise
 from canonjax.estimate.objective import is_costly
@@ -15,7 +15,7 @@ from canonjax.estimate.problem import LADDER, Problem
 from canonjax.estimate.realization import Realization, output_offset, realize, refit_predictor
 from canonjax.estimate.regularised import finite_or_identity, solve
 from canonjax.estimate.search import Starter
-from canonjax.estimate.windows import horizons, window_moments, window_sums
+from canonjax.estimate.windows import horizons, whitening_taps, window_moments, window_sums
 from canonjax.forms.basis import basis_for
 from canonjax.forms.layout import Layout
 from canonjax.kalman.lags import LagSums
@@ -28,14 +28,14 @@ _TOGETHER = 256  # problems whose starts are made at once
 class Recipe(NamedTuple):
     """How to make one start."""
 
-    # A subspace method; "plain" for a start that takes only its scales from the data, and "poles" its poles too.
+    # A subspace method; "plain" for a start that takes only its scales from the data, and "cycles" its oscillations too.
     method: str = "cca"
     horizon: int = 0  # which of the horizons that the data support; for a plain start, which of its variants
     refit: bool = False
     shrink: float = 1.0  # scales the poles
     process: float = 0.5  # the share of the innovations put down to process noise, where S = 0
     radius: float = np.inf  # a bound on the poles
-    matched: bool = False  # whether that split is then moved to keep the estimate's spectrum
+    matched: bool = False  # whether that split is then moved to match the data's spectrum
 
 
 Stages = Sequence[Sequence[Recipe | None]]
@@ -54,8 +54,8 @@ _WEAK_STAGES: Stages = (
 _PLAIN = [Recipe("plain", variant) for variant in range(8)]
 _OWN_STAGES: dict[str, Stages] = {
     "custom": (
-        (Recipe(), *_PLAIN[:2], Recipe(horizon=1, shrink=0.9, process=0.2), Recipe("poles", 1, matched=True)),
-        (*_PLAIN[2:], Recipe("poles", 3, matched=True)),
+        (Recipe(), *_PLAIN[:2], Recipe(horizon=1, shrink=0.9, process=0.2), Recipe("cycles", 1, matched=True)),
+        (*_PLAIN[2:], Recipe("cycles", 3, matched=True)),
     ),
     "physical": (_PLAIN[:2], _PLAIN[2:]),
 }
@@ -135,19 +135,19 @@ def _group_starts(
         Sigma_e = units[:, :m, None] * errors * units[:, None, :m]
         theta, state_cov = plain_theta(layout, units, recipe.horizon)
         K = np.zeros((count, n, m))
-    elif recipe.method == "poles":
+    elif recipe.method == "cycles":
         found = _in_units(_realization(layout, problems, recipe._replace(method="cca"), pair)[0], units, 1.0)
         theta, state_cov = plain_theta(layout, units, 1)
-        theta, K, Sigma_e = with_poles_of(layout, theta, found.F), np.zeros((count, n, m)), found.Sigma_e
+        theta, K, Sigma_e = with_cycles_of(layout, theta, found.F), np.zeros((count, n, m)), found.Sigma_e
     else:
         found, level = _realization(layout, problems, recipe, pair)
-        found = _in_units(found, units, recipe.shrink)
-        theta, K, Sigma_e, state_cov = _in_form(layout, found, level, units)
+        theta, K, Sigma_e, state_cov = _in_form(layout, _in_units(found, units, recipe.shrink), level, units)
     if (radius := min(recipe.radius, 0.999 if layout.start == "stationary" else np.inf)) < np.inf:
         theta = _within(layout, theta, radius)
     noise = split_noise(layout, theta, K, Sigma_e, recipe.process)
     if recipe.matched and pair:
-        noise = matched_noise(layout, theta, found, noise)
+        taps = whitening_taps(_moments(problems, pair[0] + 1)[1], m, layout.inputs, pair[0])
+        noise = matched_noise(layout, theta, taps / units[:, None, None, :m], noise)
     shift = _level_to_inputs(theta, units, n) if layout.drift else np.zeros((count, 0))
     values = layout.values_of(System(theta, noise, np.zeros((count, n)), state_cov, None))
     values = scattered_guesses(layout, values, recipe.horizon)
@@ -170,8 +170,7 @@ def _realization(
 ) -> tuple[Realization, np.ndarray]:
     """Subspace estimates for the standardised data, and the outputs' offsets."""
     n, m, r, feedthrough = layout.form.order, layout.outputs, layout.inputs, layout.form.feedthrough
-    summary = LagSums(*map(np.array, zip(*(problem.summary for problem in problems), strict=True)))
-    mean, gram = window_moments(window_sums(summary, sum(pair)))
+    mean, gram = _moments(problems, sum(pair))
     found = realize(gram, m, r, n, *pair, recipe.method, feedthrough)
     for i, problem in enumerate(problems if recipe._replace(matched=False) == Recipe() else ()):
         if not problem.is_weakly_predictable:
@@ -185,6 +184,11 @@ def _realization(
             for part, new in zip(found, better, strict=True):
                 part[i] = new
     return found, level
+
+
+def _moments(problems: Sequence[Problem], width: int) -> tuple[np.ndarray, np.ndarray]:
+    summary = LagSums(*map(np.array, zip(*(problem.summary for problem in problems), strict=True)))
+    return window_moments(window_sums(summary, width))
 
 
 def _in_units(found: Realization, units: np.ndarray, shrink: float) -> Realization:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from canonjax.estimate.regularised import RIDGE, cholesky, divide
+from canonjax.estimate.regularised import RIDGE, cholesky, divide, finite_or_identity
 from canonjax.kalman.lags import LagSums
 
 # Horizons are not lengthened past this many numbers in a window: the work grows as its cube.
@@ -111,6 +111,16 @@ def _lengths_up_to(limit: int, head: np.ndarray, tail: np.ndarray) -> np.ndarray
     index = (length[..., None] - 1 - position)[..., None]
     mirrored = np.take_along_axis(head, index.clip(0, limit), axis=-2) * (index >= 0)
     return np.where((mirrored == tail).all((-1, -2)), np.minimum(length, limit), limit)
+
+
+def whitening_taps(gram: np.ndarray, m: int, r: int, lags: int) -> np.ndarray:
+    """The outputs' part of the ARX filter that leaves unit white noise: (..., lags + 1, m, m), the present first."""
+    places = np.arange((lags + 1) * (m + r)).reshape(-1, m + r)
+    index = np.concatenate([places[:, m:], places[:, :m]], axis=None)
+    root = cholesky(finite_or_identity(gram).take(index, -2).take(index, -1))
+    last = np.broadcast_to(np.eye(len(index), m, m - len(index)), (*root.shape[:-1], m))
+    taps = divide(root, last, transposed=True)[..., (lags + 1) * r :, :]
+    return taps.reshape(*gram.shape[:-2], -1, m, m)[..., ::-1, :, :].mT
 
 
 class Autoregression(NamedTuple):

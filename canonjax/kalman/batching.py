@@ -18,8 +18,7 @@ OfRecord = Callable[[System, Segment], Any]
 def each_record(one_record: OfRecord, system: System, data: Segment) -> Any:
     """Over a stack, whose `seen` and `length` lack the leading axis where the records are known to share them."""
     if len(data.y) == 1:  # one record needs no batch axis, which slows small loops
-        alone = Segment(data.y[0], data.u[0], data.seen.reshape(data.y.shape[1:]), data.length)
-        return jax.tree.map(lambda part: part[None], one_record(system, alone))
+        return jax.tree.map(lambda part: part[None], one_record(system, data.only()))
     axes = Segment(0, 0, 0 if data.seen.ndim == 3 else None, 0 if data.length.ndim else None)
     return jax.vmap(one_record, (None, axes))(system, data)
 

@@ -41,8 +41,8 @@ def _why_no_likelihood(system: System) -> str:
         return f"the filter overflows: the outputs do not show the mode at {pole:.4g}, so (F, H) is not detectable"
     if len(_directions(system.noise[system.order :, system.order :])) == len(system.H):
         return (
-            "the filter's covariance is lost to overflow or rounding: the model's basis is too ill-conditioned, an "
-            "unstable F meets too long a gap, or the numbers in y or u are too large"
+            "the filter is lost to overflow or rounding: an unstable F meets too long a gap, the model's basis is too "
+            "ill-conditioned, or the numbers in y or u are too large"
         )
     return _SINGULAR
 

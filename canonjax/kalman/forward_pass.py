@@ -80,6 +80,12 @@ def forward_pass(kind: Kind, wanted: Callable | None) -> Callable:
     return waited_for(as_kernel(checked, kind, wanted is filled))
 
 
+def row_size(kind: Kind, wanted: Callable) -> int:
+    """With its slot's number."""
+    n, m = kind.n, kind.m
+    return 2 * n + m + 1 if wanted is filtered else n + m + 2 + (m + kind.r) * (wanted is filled)
+
+
 def slot_size(kind: Kind, wanted: Callable) -> int:
     n, m = kind.n, kind.m
     return 2 * n * n if wanted is filtered else n * n + m * n + m * (m if wanted is filled else n)
@@ -110,12 +116,11 @@ class Filter:
         return packed(state.progress, doubt), state.rows, state.slots, responses
 
     def blank_state(self) -> State:
-        n, m, (samples, channels, *lanes) = self.n, self.m, self.z.shape
         if not self.wanted:
             return State(self.start)
-        width = 2 * n + m + 1 if self.wanted is filtered else n + m + 2 + channels * (self.wanted is filled)
-        slots = room_for(samples, self.kind, self.wanted), slot_size(self.kind, self.wanted)
-        return State(self.start, 0, jnp.zeros((samples, width, *lanes)), jnp.zeros(slots))
+        rows = len(self.z), row_size(self.kind, self.wanted), *self.kind.lanes
+        slots = room_for(len(self.z), self.kind, self.wanted), slot_size(self.kind, self.wanted)
+        return State(self.start, 0, jnp.zeros(rows), jnp.zeros(slots))
 
     def at(self, state: State) -> Array:
         return self.start.left - state.progress.left

@@ -79,7 +79,7 @@ def solution_by_pieces(
 ) -> Solution:
     """With P0 filled in. The moments lack the segment's spare sample, and the smoother's `lag_cov` one more."""
     feed, length, moments = Feed.of(system, data, wanted), len(data.y) - 1, []
-    pieces, skew = _Pieces(system, feed, wanted, under_small_jit), 1.0
+    pieces, skew = _Pieces(system, feed, wanted, under_small_jit), 0.0
     if not wanted:
         ending = pieces.forward(lambda *_: None, None)[0]
     else:

@@ -30,6 +30,10 @@ class Segment(NamedTuple):
     def inside(self) -> Array:
         return jnp.arange(len(self.y)) < self.length
 
+    def only(self) -> "Segment":
+        """The record in a stack of one."""
+        return Segment(self.y[0], self.u[0], self.seen.reshape(self.y.shape[1:]), self.length)
+
 
 class Ending(NamedTuple):
     """The prediction of the state after a segment, and the segment's log-likelihood."""
@@ -50,7 +54,7 @@ class Solution(NamedTuple):
 
 def unmeasured_skew(wanted: Callable | None) -> float:
     """The scans take a smoother's `swing.skew_at` to be as large as the swing."""
-    return 3e4 if wanted in (smoothed, filled) else 1.0
+    return 3e4 if wanted in (smoothed, filled) else 0.0
 
 
 def without_spare(moments: Sequence[Array], wanted: Callable | None) -> list[Array]:

@@ -10,6 +10,7 @@ from jax import lax
 from canonjax.arrays import Array
 from canonjax.compiling import waited_for
 from canonjax.kalman.backward_pass import Smoother, Step
+from canonjax.kalman.forward_pass import row_size
 from canonjax.kalman.passes import Kind, as_kernel, shared
 from canonjax.kalman.products import entrywise, onto, product, symmetric_sum
 from canonjax.kalman.segment import filled, filtered, smoothed, unexplained
@@ -102,8 +103,9 @@ def backward_pass(kind: Kind, wanted: Callable) -> Callable:
 
 def table_shapes(kind: Kind, wanted: Callable) -> tuple[int, tuple[int, int, int]]:
     """The length of a row and the shape of a slot, in the last pass for what is wanted."""
-    n, m = kind.n, kind.m
-    width, shape = (2 * n + m, (2, n, n)) if wanted is filtered else SMOOTHERS[wanted].shapes(n, m)
+    if wanted is filtered:
+        return row_size(kind, wanted), (2, kind.n, kind.n)
+    width, shape = SMOOTHERS[wanted].shapes(kind.n, kind.m)
     return width + 1, shape
 
 

@@ -5,7 +5,6 @@ into its whitened innovations, the next z, and a rest that no sample shows. The 
 by that same rotation, so no covariance is subtracted or inverted. It can be batched and differentiated.
 """
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -71,10 +70,11 @@ def or_by_roots(found: Solution, system: System, data: Segment, wanted: Callable
 
 def known_or_by_roots(route: Callable, start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable | None) -> Solution:
     """The same for a route that takes one record of known numbers."""
-    with contextlib.suppress(NotFinite):
+    try:
         return route(start, y, u, wanted)
-    data = segments(y[None], u[None], np.zeros(1, int), *by_length(y[None], [0]))
-    data = data._replace(y=data.y[0], u=data.u[0], seen=data.seen.reshape(data.y.shape[1:]))
+    except NotFinite:
+        (size,) = by_length(y[None], [0])
+    data = segments(y[None], u[None], np.zeros(1, int), size).only()
     loglik, x, P, moments = jax.tree.map(np.array, _known_by_roots(start.system, data, wanted))
     require_finite(loglik, start.system)
     return Solution(loglik[()], x, P, [part[: len(y)] for part in moments])

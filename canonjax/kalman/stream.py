@@ -11,7 +11,7 @@ import numpy as np
 
 from canonjax.kalman.backward_pass import Adjoint, last_adjoint
 from canonjax.kalman.doubt import Doubt
-from canonjax.kalman.faults import require_finite
+from canonjax.kalman.faults import NotFinite, require_finite
 from canonjax.kalman.forward_pass import Progress, forward_pass
 from canonjax.kalman.moments import Moments
 from canonjax.kalman.passes import LONGEST_PIECE, Kind, packed
@@ -20,7 +20,7 @@ from canonjax.kalman.relay import agree, legs_of, relay, run_up
 from canonjax.kalman.segment import Solution
 from canonjax.kalman.shelf import Shelf
 from canonjax.kalman.smoothers import SMOOTHERS, backward_pass, laid_out, table_shapes
-from canonjax.kalman.swing import nan_if_lost
+from canonjax.kalman.swing import is_too_skewed
 from canonjax.parallel import first_call_alone, stop_if_cancelled
 
 # Tuning: a piece has enough work for a call, and its rows stay in the cache. A short record gets the shortest piece.
@@ -50,7 +50,8 @@ def through_passes(start: Start, y: np.ndarray, u: np.ndarray, wanted: Callable 
     shelves = [Shelf(leg) for leg in legs]
     ending, doubt = forward.through(legs, {shelf.leg: shelf.add for shelf in shelves})
     skew = _Backward(start, doubt, guarded(backward_pass(start.kind, wanted)), shelves).through(legs, take)
-    require_finite(nan_if_lost(ending.extremes, wanted, skew), start.system)
+    if is_too_skewed(ending.extremes, skew):
+        raise NotFinite
     return ending
 
 

@@ -35,8 +35,17 @@ def skew_at(P: Array, W: Array) -> Array:
     return jnp.abs(P.diagonal() * W.diagonal()).sum()
 
 
-def nan_if_lost(extremes: Array, wanted: Callable | None, skew: Array = 1.0) -> Array:
+def is_too_skewed(extremes: Array, skew: Array) -> Array:
+    return _swing(extremes) * skew > _MOST_WITH_SKEW
+
+
+def nan_if_lost(extremes: Array, wanted: Callable | None, skew: Array = 0.0) -> Array:
     """Otherwise zero: it is to be added to the log-likelihood."""
-    xp, swing = namespace(extremes, skew), extremes[0] * extremes[1]
-    lost = (swing > _MOST_FOR_MOMENTS) | (swing * skew > _MOST_WITH_SKEW) if wanted else swing > _MOST_FOR_LOGLIK
-    return xp.where((lost | (extremes[2] > _MOST_IN_ONE_SAMPLE)).any(), np.nan, 0.0)
+    swung = _swing(extremes) > (_MOST_FOR_MOMENTS if wanted else _MOST_FOR_LOGLIK)
+    lost = swung | (extremes[2].max() > _MOST_IN_ONE_SAMPLE) | is_too_skewed(extremes, skew)
+    return namespace(lost).where(lost, np.nan, 0.0)
+
+
+def _swing(extremes: Array) -> Array:
+    """Summed over the outputs."""
+    return extremes[0].dot(extremes[1])

@@ -95,6 +95,24 @@ def test_a_continuous_model_with_a_prior_ends_at_the_posterior_mode():
     np.testing.assert_allclose(fit.params, np.exp(mode.x), rtol=1e-3)
 
 
+def heater(p):
+    return cj.Model(jnp.exp(-1 / p["tau"]), 1, p["q"], p["r"], B=p["gain"] * (1 - jnp.exp(-1 / p["tau"])))
+
+
+HEATER = {"tau": 50.0, "gain": 2.0, "q": 1e-4, "r": 1e-3}
+
+
+@pytest.mark.parametrize("noises", [(1e-4, 1e-3), (1e-5, 1e-4), (1e-9, 1e-8), (1e-20, 1e-4), (1e-3, 1e-20)])
+def test_positive_parameters_neither_overshoot_nor_stick_at_zero(noises):
+    """A step test, whose mean is far from its operating point. At the maximum a noise may be zero."""
+    truth, u = HEATER | dict(zip("qr", noises, strict=True)), 10.0 * (np.arange(500) >= 50)[:, None]
+    y = draw(heater(truth), 500, np.random.default_rng(1), u) + 20
+    fit = cj.fit(y, cj.forms.physical(heater, HEATER, positive=HEATER), u=u)
+    same = cj.fit(y, cj.forms.custom(H=1, D=0), u=u, init=heater(truth).replace(y_offset=20))
+    assert fit.converged and (fit.params[:4] > 0).all()
+    assert fit.loglik == pytest.approx(same.loglik, abs=1e-3)
+
+
 @pytest.mark.parametrize("speed", [1e-3, 1, 1e4, 3e5, 1e9])
 def test_sampling_matches_the_matrix_exponential(speed):
     A, B, density = np.array([[-speed, 1], [0, -0.5]]), np.array([[0.0], [2]]), np.diag([1.0, 3])
