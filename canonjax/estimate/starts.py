@@ -28,7 +28,7 @@ _TOGETHER = 256  # problems whose starts are made at once
 class Recipe(NamedTuple):
     """How to make one start."""
 
-    # A subspace method; "plain" for a start that takes only its scales from the data, and "cycles" its oscillations too.
+    # A subspace method. A "plain" start takes only its scales from the data, and "cycles" its oscillations too.
     method: str = "cca"
     horizon: int = 0  # which of the horizons that the data support; for a plain start, which of its variants
     refit: bool = False

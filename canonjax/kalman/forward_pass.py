@@ -1,7 +1,6 @@
 """The filter over a piece of a record. See `passes` for how it goes."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -54,7 +53,8 @@ class Progress(NamedTuple):
     @classmethod
     def unpacked(cls, vector: Array, kind: Kind) -> tuple["Progress", Array]:
         n, records = kind.n, math.prod(kind.lanes)
-        x, P, extremes, end = itertools.accumulate((2 + records, n * records, n * n, EXTREMES * kind.m))
+        x, P = 2 + records, 2 + records + n * records
+        extremes, end = P + n * n, P + n * n + EXTREMES * kind.m
         loglik, state = vector[2:x] if kind.lanes else vector[2], vector[x:P].reshape(n, *kind.lanes)
         matrices = vector[P:extremes].reshape(n, n), vector[extremes:end].reshape(EXTREMES, -1)
         return cls(vector[0], vector[1], loglik, state, *matrices), vector[end:]

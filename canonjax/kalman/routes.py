@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from canonjax.arrays import Array, is_traced
+from canonjax.arrays import Array, is_traced, is_transforming
 from canonjax.devices import on_host, platform
 from canonjax.kalman.collection import as_stack, streamed_each
 from canonjax.kalman.loops import SEQUENTIAL
@@ -51,16 +51,21 @@ def solve(
         parts = list(_traced_parts(observed, wanted, parallel, predicts))
         loglik, x, P, moments = solution = _joined(observed.y, parts)
         return solution if several else Solution(loglik, x[0], P[0], [part[0] for part in moments])
+    if platform() == "cpu" and not is_transforming():  # the usual case, and a quick one
+        return _solve_known(observed, wanted, parallel, several)
     # Known numbers stay known inside the user's jit.
     with jax.core.eval_context(), contextlib.nullcontext() if parallel else on_host():
-        start = _start_of(observed.model)
-        if not several:
-            return known_or_by_roots(in_segments if parallel else streamed, start, observed.y[0], observed.u[0], wanted)
-        if not parallel:
-            return _joined(observed.y, streamed_each(start, observed.y, observed.u, wanted))
-        records = zip(observed.y, observed.u, strict=True)
-        each = (as_stack(known_or_by_roots(in_segments, start, y, u, wanted)) for y, u in records)
-        return _joined(observed.y, [([i], solution) for i, solution in enumerate(each)])
+        return _solve_known(observed, wanted, parallel, several)
+
+
+def _solve_known(observed: Observed, wanted: Callable | None, parallel: bool | None, several: bool) -> Solution:
+    (model, y, u), route = observed, in_segments if parallel else streamed
+    start = _start_of(model)
+    if not several:
+        return known_or_by_roots(route, start, y[0], u[0], wanted)
+    if not parallel:
+        return _joined(y, streamed_each(start, y, u, wanted))
+    return _joined(y, [([i], as_stack(known_or_by_roots(route, start, y[i], u[i], wanted))) for i in range(len(y))])
 
 
 def _joined(y: Any, parts: list[tuple[Any, Solution]]) -> Solution:

@@ -181,5 +181,6 @@ def _eliminated(rows: Array, chosen: Array, first: int = 0) -> tuple[Array, Arra
         done = (jnp.arange(len(rows)) == first + j)[:, None] | (jnp.arange(len(unit)) == k)
         return (jnp.where(alive & done, 0.0, rows), left & (jnp.arange(len(left)) != j)), (column, j)
 
-    (rest, _), (columns, order) = lax.scan(reflect, (rows, chosen), length=len(chosen))
+    found: Any = lax.scan(reflect, (rows, chosen), length=len(chosen))
+    (rest, _), (columns, order) = found
     return rest, columns.T, order
