@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from canonjax.calendars import DAY, HOUR, calendar_unit, clock_changes, from_local_calendar, length_in_seconds
 from canonjax.step import SAME_RATE, Step, lasting, seconds_of
 
 JITTER = 0.25  # how far an interval may be from a whole number of steps, in steps
 _DRIFT = 0.005  # how far a clock may wander from its mean rate, as a share of the record
 _FREE_ROWS, _MOST_GROWTH = 100_000, 20
-_DAY = 86_400
 
 # Names a row, given its position: a file's rows are numbered otherwise than a frame's.
 Locate = Callable[[int], str]
@@ -69,13 +68,13 @@ def regular_grid(index: pd.Index, locate: Locate = row_from_zero) -> Grid:
         return f"{locate(position)} at {times[position]}"
 
     if isinstance(times, pd.DatetimeIndex):
-        grid = _date_grid(times, describe)
+        grid = _steadied(_date_grid, times, from_local_calendar(times).astype("timedelta64[s]"), describe)
     elif isinstance(times, pd.PeriodIndex):
         grid = _period_grid(times, describe)
     elif isinstance(times, pd.TimedeltaIndex):
         grid = _clock_grid(times, describe)
     else:
-        grid = _number_grid(times, describe)
+        grid = _steadied(_number_grid, times, _unix_clock_changes(times), describe)
     if len(grid) > len(times):
         widest = describe(int(np.diff(grid.rows, prepend=0).argmax()))
         check_growth(len(grid), len(times), f"the widest gap ends in {widest}. Correct it, or split the record")
@@ -99,7 +98,7 @@ def check_step(name: str, step: float | None, samples: int, dt: float) -> None:
     """
     expected = [float(dt), seconds_of(dt) or dt]
     if isinstance(step, Step):
-        expected = [seconds] if (seconds := seconds_of(dt)) else [dt, 3600 * dt, _DAY * dt]
+        expected = [seconds] if (seconds := seconds_of(dt)) else [dt, HOUR * dt, DAY * dt]
     allowed = np.clip(2 * JITTER / max(samples - 1, 1), SAME_RATE, JITTER)
     if step and samples > 1 and all(abs(step / own - 1) > allowed for own in expected):
         raise ValueError(
@@ -174,9 +173,31 @@ def _fit_line(ticks: np.ndarray, rows: np.ndarray, unit: float = 1.0) -> tuple[f
     centred = rows - rows.mean()
     step = (centred * ticks).sum() / (centred * centred).sum()
     slack = np.ptp(ticks - step * rows) / 2 / rows[-1] + 1e-12 * step
-    rounded = (float(f"{step / unit:.{digits}e}") * unit for digits in range(17))
+    rounded = (float(f"{step / size:.{digits}e}") * size for digits in range(17) for size in (unit, 1.0))
     step = next(candidate for candidate in rounded if abs(candidate - step) <= slack)
     return float(np.median(ticks - step * rows)), step
+
+
+def _steadied(find: Callable[[pd.Index, Locate], Grid], times: pd.Index, moves: np.ndarray, describe: Locate) -> Grid:
+    """The grid of the times less their `moves`. A stamp that was not given moves as the last one before it."""
+    if not moves.any():
+        return find(times, describe)
+    zone = getattr(times, "tz", None)
+    grid = find((times.tz_convert(None) if zone and zone.utcoffset(None) is None else times) - moves, describe)
+
+    def stamps(count: int) -> pd.Index:
+        moved = grid.stamps(count) + moves[np.searchsorted(grid.rows, np.arange(count), side="right") - 1]
+        return moved.tz_localize("UTC").tz_convert(zone) if zone and not moved.tz else moved
+
+    return Grid(grid.rows, stamps, grid.dt)
+
+
+def _unix_clock_changes(times: pd.Index) -> np.ndarray:
+    """Seconds since 1970, or their thousandths, show a change of the clocks as dates in UTC do."""
+    for unit in (1, 10**3, 10**6, 10**9) if len(times) > 2 else ():
+        if 1e8 < times[0] / unit < times[1] / unit - 2 * HOUR < times[-1] / unit < 1e10:
+            return unit * clock_changes(times.to_numpy() / unit)
+    return np.zeros(1)
 
 
 def _number_grid(times: pd.Index, describe: Locate) -> Grid:
@@ -208,7 +229,7 @@ def _clock_grid(times: pd.Index, describe: Locate) -> Grid:
     ticks = ((times - times[0]) / pd.Timedelta(seconds=1)).to_numpy()
     rows = _count_steps(ticks, describe)
     rough = ticks[-1] / max(rows[-1], 1)
-    shift, step = _fit_line(ticks, rows, next((unit for unit in (_DAY, 3600, 60) if rough > 0.9 * unit), 1))
+    shift, step = _fit_line(ticks, rows, next((unit for unit in (DAY, HOUR, 60) if rough > 0.9 * unit), 1))
     first, interval = times[0] + _duration(shift), _duration(step)
     make = pd.date_range if isinstance(times, pd.DatetimeIndex) else pd.timedelta_range
     return Grid(rows, lambda count: make(first, periods=count, freq=interval), step if len(times) > 1 else None)
@@ -227,7 +248,7 @@ def _duration(seconds: float) -> pd.Timedelta:
 def _period_grid(times: pd.PeriodIndex, describe: Locate) -> Grid:
     ordinals = _number_grid(pd.Index(times.astype("int64").to_numpy()), describe)
     stride = int(np.diff(ordinals.stamps(2))[0])
-    seconds = _seconds(times.freq.base)
+    seconds = length_in_seconds(times.freq.base)
     return Grid(
         ordinals.rows,
         lambda count: pd.PeriodIndex.from_ordinals(np.rint(ordinals.stamps(count)).astype("int64"), freq=times.freq),
@@ -237,7 +258,7 @@ def _period_grid(times: pd.PeriodIndex, describe: Locate) -> Grid:
 
 def _date_grid(times: pd.DatetimeIndex, describe: Locate) -> Grid:
     step, rows = times.freq, np.arange(len(times))
-    if step is None and (calendar := _calendar(times.tz_localize(None))):
+    if step is None and (calendar := calendar_unit(times.tz_localize(None))):
         make_step, ordinals = calendar
         rows = _count_steps((ordinals - ordinals[0]).astype(float), describe)
         stride = (ordinals[-1] - ordinals[0]) // rows[-1]
@@ -247,30 +268,4 @@ def _date_grid(times: pd.DatetimeIndex, describe: Locate) -> Grid:
         step, rows = whole.freq if (whole == times).all() else None, np.arange(len(times))
     if step is None:
         return _clock_grid(times, describe)
-    return Grid(rows, lambda count: pd.date_range(times[0], periods=count, freq=step), _seconds(step))
-
-
-def _calendar(wall: pd.DatetimeIndex) -> tuple[Callable[[int], Any], np.ndarray] | None:
-    """For stamps at one time of day: their calendar unit (months, business days or days), and their count in it."""
-    days = wall.to_numpy().astype("datetime64[D]")
-    if len(wall) < 2 or days[0] == days[1] or np.ptp(wall.to_numpy() - days):
-        return None
-    months = days.astype("datetime64[M]").astype(int)
-    if np.diff(months).all():
-        for unit in (pd.offsets.MonthBegin, pd.offsets.MonthEnd, pd.offsets.BMonthBegin, pd.offsets.BMonthEnd):
-            if all(map(unit().is_on_offset, wall)):
-                return unit, months
-        if not np.ptp(wall.day.to_numpy()):
-            return lambda count: pd.DateOffset(months=count), months
-    if np.is_busday(days).all():
-        working = np.busday_count(days[0], days)
-        if np.median(np.diff(working)) == 1 and working[-1] < (days[-1] - days[0]).astype(int):
-            return pd.offsets.BDay, working
-    return pd.offsets.Day, days.astype(int)
-
-
-def _seconds(step: Any) -> float | None:
-    """A step's length, where it has one. A day counts as 24 hours, also across a change of the clocks."""
-    if isinstance(step, pd.offsets.Day | pd.offsets.Week):
-        return float(step.n * _DAY * (7 if isinstance(step, pd.offsets.Week) else 1))
-    return step.nanos / 1e9 if isinstance(step, pd.offsets.Tick) else None
+    return Grid(rows, lambda count: pd.date_range(times[0], periods=count, freq=step), length_in_seconds(step))

@@ -178,3 +178,32 @@ def test_hold_keeps_plain_labels_and_resample_refuses_text():
     for index in ([0.0, 1.0], pd.date_range("2024-01-01", periods=2, freq="s")):
         with pytest.raises(ValueError, match="column of text"):
             resample(pd.DataFrame({"level": [1.0, 2.0], "remark": ["x", "y"]}, index), 2)
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "Europe/London", "America/New_York", "Australia/Lord_Howe", "Japan"])
+@pytest.mark.parametrize("hour", [0, 21])
+@pytest.mark.parametrize(
+    ("step", "dt"), [("D", 86400), ("W", 604800), ("B", None), ("MS", None), ("ME", None), ("BME", None), ("QS", None)]
+)
+def test_a_local_calendar_is_kept_in_utc(zone, hour, step, dt):
+    index = pd.date_range(f"2010-03-01 {hour}:00", periods=61, freq=step, tz=zone).tz_convert("UTC")
+    records = as_records(series(index[:59].delete(4)))
+    assert records.labels.dt == dt and np.flatnonzero(np.isnan(records.y[0])).tolist() == [4]
+    assert list(records.index[0].delete(4)) == list(index[:59].delete(4))
+    assert abs(future_index(records.index[0], 2) - index[59:]).max() <= pd.Timedelta(hours=0 if step == "D" else 1)
+
+
+@pytest.mark.parametrize("hours", [6, 12, 24])
+@pytest.mark.parametrize("kept_as", ["Europe/Berlin", "UTC", None, "seconds"])
+def test_set_hours_of_a_local_clock_keep_their_stamps(hours, kept_as):
+    index = pd.date_range("2024-10-20", periods=40, freq=f"{hours}h").tz_localize("Europe/Berlin")
+    index = pd.Index([int(t.timestamp()) for t in index]) if kept_as == "seconds" else index.tz_convert(kept_as)
+    records = as_records(series(index))
+    assert records.labels.dt == 3600 * hours and list(records.index[0]) == list(index)
+
+
+@pytest.mark.parametrize("hours", [1, 5, 7, 23, 25])
+def test_odd_steps_are_no_change_of_the_clocks(hours):
+    index = pd.date_range("2024-03-25", periods=9, freq=f"{hours}h", tz="UTC")
+    for kept in ([0, 1], [0, 1, 2], [0, 1, 2, 4, 5, 8]):
+        assert as_records(series(pd.Index(list(index[kept])))).labels.dt == 3600 * hours

@@ -2,10 +2,12 @@
 
 import re
 import unicodedata
+from itertools import islice
 
 import numpy as np
 import pandas as pd
 
+from canonjax.io.packed import decoded, find_spelling, past_midnight, time_of_day
 from canonjax.sampling import regular_grid
 
 # A column with a sure name is a clock whatever it holds. One with a likely name must also rise: T may be a temperature.
@@ -16,6 +18,7 @@ _LIKELY = re.compile(
     r".*(time|date|zeit|tiempo).*|temps|.*\.t"
 )
 _CALENDAR = ("year", "quarter", "month", "day", "hour", "minute", "second")
+_HOUR = re.compile(r"hour|hr|stunde|time|zeit|uhrzeit|hhmm(ss)?")
 _UNNAMED = re.compile(r"column \d+")
 
 
@@ -51,8 +54,17 @@ def find_clock(table: pd.DataFrame, columns: list[int], guess: bool) -> tuple[li
             named + counters, key=lambda j: (not _SURE.fullmatch(names[j]), _counts_rows(table.iloc[:, j]))
         )
         clock = (durations + by_worth)[:1]
+    if not clock and 0 in numbers and find_spelling(table.iloc[:, 0].dropna(), plain_name(table.columns[0])):
+        clock = [0]
     if not clock and 0 in numbers and _UNNAMED.fullmatch(names[0]) and len(table.columns) > 1:
         clock = _unnamed_clock(table.iloc[:, 0].dropna(), guess)
+    if len(clock) == 1:
+        hours = (
+            j
+            for j in numbers
+            if j not in clock and _date_with_hour(table.iloc[:, clock[0]], table.iloc[:, j]) is not None
+        )
+        clock += islice(hours, 1)
     return clock, dates + durations + named + counters + (parts if clock else [])
 
 
@@ -62,6 +74,8 @@ def read_clock(table: pd.DataFrame, columns: list[int]) -> pd.Index:
     name, kinds = str(parts[0].name), "".join(map(_kind, parts))
     if sorted(kinds) == ["M", "m"]:
         return pd.Index(parts[0] + parts[1], name=name)
+    if len(parts) == 2 and (stamps := _date_with_hour(*parts)) is not None:
+        return pd.Index(stamps, name=name)
     if len(parts) > 1 and all(bare_name(str(part.name)) in _CALENDAR for part in parts):
         fields = {bare_name(str(part.name)): part for part in parts}
         quarter = fields.pop("quarter", 1)
@@ -71,7 +85,7 @@ def read_clock(table: pd.DataFrame, columns: list[int]) -> pd.Index:
     if len(parts) > 1 or kinds not in "Mmiuf":
         found = ", ".join(f"{part.name} (such as {part.iloc[0]!r})" for part in parts)
         raise ValueError(f"time: expected a column of dates or numbers, or a date and a time of day; found {found}")
-    return pd.Index(_past_midnight(parts[0]) if kinds == "m" else _decoded(parts[0]), name=name)
+    return pd.Index(past_midnight(parts[0]) if kinds == "m" else decoded(parts[0], plain_name(name)), name=name)
 
 
 def _kind(column: pd.Series) -> str:
@@ -125,22 +139,16 @@ def _unnamed_clock(column: pd.Series, guess: bool) -> list[int]:
     return [0]
 
 
-def _past_midnight(clock: pd.Series) -> pd.Series:
-    day = pd.Timedelta(days=1)
-    return clock + day * (clock.diff() < -day / 2).cumsum() if clock.max() < day else clock
-
-
-def _decoded(column: pd.Series) -> pd.Series:
-    """Dates kept as numbers: 20240131, 202401, or a spreadsheet's count of days."""
-    if column.dtype.kind not in "iuf" or column.isna().any():
-        return column
-    whole, name = not (column % 1).any(), bare_name(str(column.name))
-    dated = bool(re.search("date|datum|day|month|period", name))
-    for spelling, low, high, likely in (("%Y%m%d", 18e6, 22e6, True), ("%Y%m", 18e4, 22e4, dated)):
-        if whole and likely and column.between(low, high).all():
-            dates = pd.to_datetime(column.astype(int).astype(str), format=spelling, errors="coerce")
-            if dates.notna().all():
-                return dates
-    if dated and column.between(10_000, 80_000).all():
-        return pd.to_datetime(column, unit="D", origin="1899-12-30").dt.round("ms")
-    return column.astype(int) if whole and column.abs().max() < 2**53 else column
+def _date_with_hour(days: pd.Series, clock: pd.Series) -> pd.Series | None:
+    """Repeated dates, beside numbers that start again each day: hours, or digits packed as hhmm or hhmmss."""
+    name = plain_name(str(clock.name))
+    if _kind(clock) not in "iuf" or not _HOUR.fullmatch(bare_name(name)) or days.is_unique:
+        return None
+    days, clock = days.dropna(), clock.dropna()
+    days = decoded(days, plain_name(str(days.name)))
+    if not _whole_days(days) or not ((clock.diff() < 0).any() or re.search("hh|hour|hr|stunde", name)):
+        return None
+    if re.search("hour|hr$|stunde", name) and clock.between(0, 24).all():
+        return days + pd.to_timedelta(clock, unit="h").dt.round("s")
+    hours = time_of_day(clock * (100 if clock.max() <= 2400 and "hhmmss" not in name else 1))
+    return None if hours is None or clock.max() < 100 else days + hours

@@ -5,6 +5,7 @@ from itertools import chain, islice, pairwise, zip_longest
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from canonjax.io.cells import decimal_mark, is_ambiguous, is_missing, is_value
 from canonjax.io.fields import parse_rows, split_fields, usual_width
@@ -19,7 +20,7 @@ _LONGEST_LINE = 1_000_000
 
 def read_delimited(path: Path, encoding: str, decimal: str | None, header: int | None) -> Sheet:
     whole = _decode(path, encoding)
-    text, rows = _without_remarks(_unwrapped(whole))
+    text, rows, blanks = _without_remarks(_unwrapped(whole))
     lines = [match[0] for match in islice(re.finditer(".+", text), HEAD)]
     check_size("characters in one line", max(map(len, lines), default=0), _LONGEST_LINE)
     separator = _separator(lines, decimal)
@@ -40,7 +41,10 @@ def read_delimited(path: Path, encoding: str, decimal: str | None, header: int |
     mark = decimal or decimal_mark(chain.from_iterable(data))
     in_doubt = not mark and _points_may_group(data, separator)
     body = parse_rows(text, rows, separator, names, data, None if in_doubt else mark or ".")
-    return Sheet(body, names, rows[: len(body)], notes, mark, doubtful=".," if in_doubt else ",")
+    rows = rows[: len(body)]
+    if body.shape[1] == 1:
+        body, rows = _with_empty_cells(body, rows, blanks)
+    return Sheet(body, names, rows, notes, mark, doubtful=".," if in_doubt else ",")
 
 
 def _points_may_group(data: list[list[str]], separator: str) -> bool:
@@ -75,15 +79,29 @@ def _unwrapped(text: str) -> str:
     return "\n".join(lines)
 
 
-def _without_remarks(text: str) -> tuple[str, np.ndarray]:
-    """The text less its blank and comment lines, and the remaining lines' numbers."""
+def _without_remarks(text: str) -> tuple[str, np.ndarray, np.ndarray]:
+    """The text less its blank and comment lines, the remaining lines' numbers, and the blank ones'."""
     text = "\n" + text.rstrip("\n") + "\n"
     kept, pieces, line, end = np.ones(text.count("\n") - 1, dtype=bool), [], 0, 0
+    blank = ~kept
     for match in _SKIPPED.finditer(text):
         line += text.count("\n", end, match.start())
         pieces.append(text[end : match.start()])
+        blank[line] = match[0].isspace()
         kept[line], line, end = False, line + 1, match.end()
-    return "".join([*pieces, text[end:]])[1:-1], np.flatnonzero(kept) + 1
+    return "".join([*pieces, text[end:]])[1:-1], np.flatnonzero(kept) + 1, np.flatnonzero(blank) + 1
+
+
+def _with_empty_cells(body: pd.DataFrame, rows: np.ndarray, blanks: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
+    """In a single column a blank line is an empty cell, apart from those that follow every row."""
+    lines = np.union1d(rows, blanks[(blanks > rows[0]) & (blanks < rows[-1])])
+    if len(lines) == len(rows):
+        return body, rows
+    at = np.searchsorted(lines, rows)
+    spacing = np.diff(at).min()
+    places = np.concatenate([[0], (np.diff(at) // spacing).cumsum()])
+    body = body.set_axis(places).reindex(range(places[-1] + 1))
+    return body, lines[np.interp(body.index, places, at).astype(int)]
 
 
 def _separator(lines: list[str], decimal: str | None) -> str:

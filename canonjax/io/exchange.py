@@ -11,6 +11,8 @@ from canonjax.io.atomic import atomic_write
 from canonjax.kalman.inference import steady_state
 from canonjax.model import Model, require_one_model
 from canonjax.records import Labels
+from canonjax.systems.concrete import as_concrete
+from canonjax.systems.reduction import essential_part
 
 MAX_SHIFT_STATES = 5_000
 
@@ -51,7 +53,10 @@ def from_control(system: Any, Q: Any = None, R: Any = None, *, dt: float | None 
         raise ValueError(
             f"system must be python-control's StateSpace or TransferFunction, found {type(system).__name__}"
         )
-    system = control.ss(system)
+    try:
+        system = control.ss(system)
+    except control.ControlMIMONotImplemented:  # it needs Slycot for this
+        system = _realized(system, control)
     return _from_system(system, True if system.dt is None else system.dt, Q, R, dt, options)
 
 
@@ -89,6 +94,19 @@ def _import_control() -> Any:
     except ImportError:
         raise ImportError("this needs python-control: pip install control. to_scipy works without it") from None
     return control
+
+
+def _realized(transfer: Any, control: Any) -> Any:
+    """A matrix of transfer functions in state space: entry by entry, and then without the states that they share."""
+    m, r = transfer.noutputs, transfer.ninputs
+    entries = control.append(*(control.ss(transfer[i, j]) for i in range(m) for j in range(r)))
+    spread, summed = np.tile(np.eye(r), (m, 1)), np.repeat(np.eye(m), r, axis=1)
+    A, B, C, D = entries.A, entries.B @ spread, summed @ entries.C, summed @ entries.D @ spread
+    rate = np.abs(np.linalg.eigvals(A)).max() or 1.0  # keeps the unit of time out of the ranks
+    T, inverse = essential_part(as_concrete(Model(A / rate, C, 0 * A, np.zeros((m, m)), B, D)), B, [])
+    if 0 < len(T) < len(A):
+        A, B, C = T @ A @ inverse, T @ B, C @ inverse
+    return control.ss(A, B, C, D, transfer.dt)
 
 
 def _unwrap(source: Any) -> tuple[Model, Labels]:

@@ -15,6 +15,8 @@ _UNITS = re.compile(
     r"[\[(].*[\])]|.*[°%/].*|-|[numkMGhcµ]?(s|m|g|A|V|W|N|J|K|Pa|Hz|l|L|bar|Wh|Nm|mol|rad)[23²³]?|"
     r"(?i:secs?|seconds|min|h|hours|days?|units?|deg ?[cfk]?|c|f|rpm|ppm|psi|db|volts?|percent|ts|rn|avg|smp|y{2,4}.*)"
 )
+_QUANTITY = re.compile(r"(?!wt|vol\b|rel\b|deg)([^\W\d_]+\d*)[\s_\[(°%]", re.I)  # as in "flow l/min" or "valve%"
+_TIME = re.compile(r"(time|timestamp|date|datetime|zeit|datum|t(?!/[hd]))(?![a-z])", re.I)
 _SPOILT = re.compile(r"#[A-Z/0]+[!?]|[^\d:=]*\d+[.,]\d+\D*")  # a spreadsheet's error, or a number with a word
 _FOOTER = re.compile(r"(grand )?(totals?|summe?|mean|average|avg|min|max|std|count|end)\b.*", re.I)
 
@@ -114,16 +116,26 @@ def _names_row(above: list[list[str]], columns: list[int]) -> int | None:
     full = [
         i for i, row in enumerate(above) if sum(map(bool, row)) > len(columns) / 2 or (row[:1] == [""] and any(row))
     ]
-    while (
-        len(full) > 1
-        and _is_units(above[full[-1]])
-        and sum(map(bool, above[full[-2]])) >= sum(map(bool, above[full[-1]]))
-    ):
+    while len(full) > 1 and _gives_units(above[full[-2]], above[full[-1]]):
         full.pop()
     return full[-1] if full else None
 
 
+def _gives_units(names: list[str], row: list[str]) -> bool:
+    """Names such as V and A look like units, and many units are unknown here. The time's name tells them apart."""
+    if sum(map(bool, names)) < sum(map(bool, row)):
+        return False
+    if _TIME.match(names[0]) and not any(map(is_value, names)):
+        return _is_units(row) or _is_unit(row[0])
+    return _is_units(row) and not _TIME.match(row[0])
+
+
 def _is_units(row: list[str]) -> bool:
     cells = [cell for cell in row if cell]
-    units = [cell for cell in cells if _UNITS.fullmatch(cell) and (cell == "-" or not is_missing(cell))]
-    return 2 * len(units) > len(cells) and not any(map(is_value, cells))
+    return 2 * sum(map(_is_unit, cells)) > len(cells) and not any(map(is_value, cells))
+
+
+def _is_unit(cell: str) -> bool:
+    if (word := _QUANTITY.match(cell)) and not _UNITS.fullmatch(word[1]):
+        return False
+    return bool(_UNITS.fullmatch(cell)) and (cell == "-" or not is_missing(cell))

@@ -103,3 +103,29 @@ def test_a_model_with_no_steady_state_is_saved_without_a_gain(tmp_path):
         cj.save_mat(cj.Model(2, 0, 1, 1, P0=1), tmp_path / "hidden.mat")
     saved = scipy.io.loadmat(tmp_path / "hidden.mat")
     assert "K" not in saved and saved["Ts"] == -1
+
+
+@pytest.mark.parametrize("unit", [1e-4, 1, 1e4])
+def test_a_matrix_of_transfer_functions_is_sampled(unit):
+    lags = unit * np.array([[16.7, 21.0], [10.9, 0.01]])
+    gains = np.array([[12.8e-6, -18.9], [6.6, -19.4e6]])
+    model = cj.from_control(control.tf(gains[..., None], np.stack([lags, 1 + 0 * lags], -1)), dt=unit)
+    z, poles = np.exp(0.3j), np.exp(-unit / lags)
+    assert model.order == 4
+    assert_allclose(cj.to_control(model)(z), gains * (1 - poles) / (z - poles), rtol=1e-9)
+
+
+@pytest.mark.parametrize("dt", [0, 0.5])
+def test_a_matrix_of_transfer_functions_keeps_shared_poles_once(dt):
+    s = as_numpy(plant())
+    system = control.ss(s.F, s.B, s.H, s.D, dt)
+    model = cj.from_control(control.tf(system), dt=0.5)
+    assert (model.order, model.dt) == (3, 0.5)
+    assert_allclose(cj.to_control(model)(1j), (system if dt else system.sample(0.5))(1j), rtol=1e-8)
+
+
+def test_a_matrix_of_transfer_functions_may_hold_zeros_and_gains():
+    transfer = control.tf([[[0], [2]], [[1, 0], [1]]], [[[1], [1]], [[1, -0.5], [1, -1]]], True)
+    model = cj.from_control(transfer)
+    assert (model.order, model.dt) == (2, None)
+    assert_allclose(cj.to_control(model)(1j), transfer(1j), atol=1e-12)

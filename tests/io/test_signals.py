@@ -108,3 +108,78 @@ def test_an_index_never_replaces_a_column():
     assert y["time"].tolist() == [0, 0.5, 1, 2] and y.index.tolist() == days.tolist()
     with pytest.raises(ValueError, match="2 levels"):
         select_signals(table.set_index("time", append=True))
+
+
+def logged(name, cells):
+    return f"{name},y\n" + "".join(f"{cell},{np.sin(k):.2f}\n" for k, cell in enumerate(cells))
+
+
+@pytest.mark.parametrize(("step", "dt"), [("h", 3600), ("D", 86400), ("B", None), ("MS", None)])
+def test_stamps_with_offsets_keep_their_times_across_a_change_of_the_clocks(select, step, dt):
+    times = pd.date_range("2024-03-29", periods=60, freq=step, tz="Europe/Berlin")
+    y = select(logged("date", times))[0]
+    assert list(y.index) == list(times) and as_records(y).labels.dt == dt
+
+
+@pytest.mark.parametrize("skipped", [[], [3, 4, 30]])
+@pytest.mark.parametrize(
+    ("name", "spelling", "step"),
+    [
+        ("time", "%Y%m", "MS"),
+        ("", "%Y%m", "MS"),
+        ("ym", "%Y%m", "QS"),
+        ("Date", "%Y.%m", "MS"),
+        ("date", "%Y%m%d%H", "h"),
+        ("TIMESTAMP_START", "%Y%m%d%H%M", "30min"),
+        ("time", "%Y%m%d%H%M%S", "10s"),
+        ("date", "%y%m%d", "D"),
+        ("date", "%d%m%Y", "D"),
+        ("date", "%m%d%y", "D"),
+        ("time", "%Y%j", "10D"),
+        ("week", "%G%V", "W-MON"),
+        ("time", "%H%M%S", "10s"),
+        ("time", "%H%M%S.%f", "2500ms"),
+        ("time", "%H%M", "30min"),
+        ("time (hhmm)", "%H%M", "min"),
+        ("date,time", "%Y%m%d,%H%M", "30min"),
+        ("date,time", "%Y-%m-%d,%H%M%S", "h"),
+        ("date,hour", "%Y-%m-%d,%H", "h"),
+    ],
+)
+def test_times_packed_as_digits_are_decoded(select, name, spelling, step, skipped):
+    times = pd.date_range("2020-01-01" + " 12:00" * ("%H" in spelling), periods=60, freq=step)
+    y = select(logged(name, times.delete(skipped).strftime(spelling)))[0]
+    assert list(y.index) == list(times - times[0].normalize() if spelling.startswith("%H") else times)
+    assert list(y.columns) == ["y"] and np.flatnonzero(y["y"].isna()).tolist() == skipped
+
+
+@pytest.mark.parametrize("point", ["", "."])
+def test_packed_quarters_are_decoded(select, point):
+    quarters = pd.period_range("2020Q1", periods=9, freq="Q")
+    assert list(select(logged("period", quarters.strftime(f"%Y{point}%q")))[0].index) == list(quarters.start_time)
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    [
+        ("time", np.r_[0:45, 100:140]),
+        ("time", np.r_[120000:120030, 120110:120150]),
+        ("time", np.r_[202001:202010, 202020:202070]),
+        ("time", np.r_[1801010100:1801010120, 1801010205:1801010220]),
+        ("time", 50 * np.r_[0:20, 21:40, 41:60]),
+        ("time", 100 * np.r_[100:120, 130:150]),
+        ("time (s)", np.r_[0:60, 100:160, 200:260]),
+        ("sample", np.r_[120000:120060, 120100:120160, 120200:120260]),
+    ],
+)
+def test_plain_numbers_keep_their_gaps(select, name, numbers):
+    y = select(logged(name, numbers))[0]
+    assert y.dropna().index.tolist() == numbers.tolist() and np.ptp(np.diff(y.index)) == 0
+
+
+@pytest.mark.parametrize("numbers", [np.r_[1230:1260, 1300:1360, 1400:1420], np.r_[120030:120060, 120100:120130]])
+def test_digits_that_may_be_packed_are_refused_by_name(select, numbers):
+    with pytest.raises(ValueError, match=r"'time'.*packed as hhmm.*'time \(s\)'.*--time none"):
+        select(logged("time", numbers))
+    assert len(select(logged("time", numbers), time="none")[0]) == len(numbers)
+    assert as_records(select(logged("time (hhmmss)", numbers))[0]).labels.dt == 1

@@ -243,3 +243,36 @@ def test_every_index_level_is_written_and_any_kind_of_number_stays_one(tmp_path)
     assert rows[1:] == [(10, "a", 1, 1.5, "[1, 2]"), (20, "b", None, 2, "[3]")]
     write_table(frame, tmp_path / "out.csv")
     assert (tmp_path / "out.csv").read_text().split()[0] == ",".join(rows[0]) == "steps,name,count,size,delay"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r\r\n", "\n\n"])
+@pytest.mark.parametrize("top", [[], ["y"], ["", "Rig 7", "", "y", ""]])
+def test_blank_lines_inside_a_single_column_are_gaps(read, top, newline):
+    table = read(newline.join([*top, "1.5", "", "", "2.5", "0.5", " ", "4.5", "", "", ""]))
+    assert_array_equal(select_signals(table)[0].iloc[:, 0], [1.5, np.nan, np.nan, 2.5, 0.5, np.nan, 4.5])
+    assert read(newline.join([*top, "1.5", "2.5", "3.5", ""])).iloc[:, 0].tolist() == [1.5, 2.5, 3.5]
+
+
+def test_a_comment_in_a_single_column_is_no_gap_and_rows_keep_their_numbers(read):
+    assert_array_equal(read("y\n1\n# again\n2\n\n3\n")["y"], [1, 2, np.nan, 3])
+    with pytest.raises(ValueError, match=r"row 7, column 1 \(y\)"):
+        read("y\n1\n# again\n2\n\n3\n4..5\n6\n")
+
+
+@pytest.mark.parametrize(
+    ("above", "names", "below"),
+    [
+        ("Plant,North,Run A", "time,flow l/min,valve %", ""),
+        ("Plant,North,Run A", "speed m/s,Temp (°C),valve%", ""),
+        ("Plant,North,Run A", "t/s,Q/(l/min),T/°C", ""),
+        ("Plant,North,Run A", "t,V,A", ""),
+        ("Date,2024-01-05,Run A", "time,V,A", ""),
+        ("Plant,North,Run A", "time,flow l/min,valve %", "s,l/min,%"),
+        ("", "time,flow,valve", "s,litres a minute,part open"),
+        ("", "coal,water,heat", "t/h,wt%,deg C/min"),
+        ("", "rate,damp,load", "kg m/s,% RH,mg N/l"),
+    ],
+)
+def test_names_are_told_from_titles_and_units(read, above, names, below):
+    table = read(f"{above}\n{names}\n{below}\n0,1.5,2\n1,2.5,3\n")
+    assert list(table.columns) == names.split(",") and len(table) == 2

@@ -1,0 +1,112 @@
+"""Times kept as numbers: packed digits such as 202401 or 123005, and a spreadsheet's count of days."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+# Each spelling's date as strptime takes it. An hour, a minute and a second may follow.
+_DATES = {
+    "YYYYMMDD": "%Y%m%d", "YYYYMM": "%Y%m", "YYYY.MM": "%Y%m", "YYYYDDD": "%Y%j", "YYYYMMDDhh": "%Y%m%d",
+    "YYYYMMDDhhmm": "%Y%m%d", "YYYYMMDDhhmmss": "%Y%m%d", "YYYYWW": "%G%V", "YYYYQ": "%Y%m", "YYYY.Q": "%Y%m",
+    "DDMMYYYY": "%d%m%Y", "MMDDYYYY": "%m%d%Y", "YYMMDD": "%y%m%d", "DDMMYY": "%d%m%y", "MMDDYY": "%m%d%y",
+}  # fmt: skip
+_SPELLINGS = (*_DATES, "hhmm", "hh.mm", "hhmmss")
+_SURE = ("YYYYMMDD", "YYYYMMDDhhmm", "YYYYMMDDhhmmss")
+_LIKELY = ("YYYYMM", "YYYY.MM", "YYYYMMDDhh")
+_DATED = re.compile("date|datum|day|month|period")
+_PLAIN = re.compile(r"(?<![a-z])([mnuμ]?s|sec|second|min|minute|h|k|n|sample|step|count|tick|scan|record)s?(?![a-z])")
+
+
+def decoded(column: pd.Series, name: str) -> pd.Series:
+    """A column of numbers as the dates or times of day that it spells, if it does. `name` is in lower case."""
+    if column.dtype.kind not in "iuf" or column.isna().any():
+        return column
+    if found := find_spelling(column, name):
+        spelling, times, certain = found
+        if certain:
+            return times
+        choices = f"'time ({spelling})'" + (" or 'time (hhmmss)'" if spelling == "hhmm" else "")
+        raise ValueError(
+            f"the time in {column.name!r}, such as {column.iloc[-1]}, may be packed as {spelling} or be a plain number "
+            f"with gaps. Say which in its name, as {choices} or 'time (s)', or take the rows as they are with "
+            "--time none"
+        )
+    if _DATED.search(name) and column.between(10_000, 80_000).all():
+        return pd.to_datetime(column, unit="D", origin="1899-12-30").dt.round("ms")
+    return column.astype(int) if not (column % 1).any() and column.abs().max() < 2**53 else column
+
+
+def find_spelling(column: pd.Series, name: str) -> tuple[str, pd.Series, bool] | None:
+    """The spelling that the name states or that closes the most gaps, its times, and whether it is beyond doubt."""
+    sample = pd.concat([column.iloc[:100], column.iloc[:: 1 + len(column) // 100]])
+    possible = [spelling for spelling in _SPELLINGS if _unpacked(sample, spelling) is not None]
+    readings = {spelling: times for spelling in possible if (times := _unpacked(column, spelling)) is not None}
+    stated = [spelling for spelling in readings if spelling.lower() in re.findall("[a-z.]+", name)]
+    dated = bool(_DATED.search(name))
+    carries = {} if _PLAIN.search(name) else {key: _carries(column, times) for key, times in readings.items()}
+    shown = sorted(filter(carries.get, carries), key=lambda spelling: -carries[spelling])
+    usual = [spelling for spelling in readings if spelling in _SURE + _LIKELY * dated]
+    if dated and not stated + shown + usual and column.diff().nunique() > 1 and column.diff().abs().max() > 50:
+        rising = [key for key, times in readings.items() if key in _DATES and times.is_monotonic_increasing]
+        rising.sort(key=lambda key: readings[key].iloc[-1] - readings[key].iloc[0])
+        usual = rising[:1]  # each new month falls in a gap
+    if not (ranked := stated + shown + usual):
+        return None
+    spelling = ranked[0]
+    if stated or not shown or "YYYY" in spelling:
+        certain = True
+    elif "YY" in spelling:
+        certain = dated or carries[spelling] > 1
+    else:  # 1230 may be hours and minutes, or minutes and seconds, until it passes midnight
+        certain = (column.diff() < 0).any() or (carries[spelling] > 1 and column.max() >= 10_000)
+    return spelling, readings[spelling], bool(certain)
+
+
+def time_of_day(hhmmss: pd.Series) -> pd.Series | None:
+    hours, minutes, seconds = hhmmss // 10_000, hhmmss // 100 % 100, hhmmss % 100
+    if not (hhmmss.between(0, 240_000) & (minutes < 60) & (seconds < 60)).all():
+        return None
+    return pd.to_timedelta((1e6 * (3600 * hours + 60 * minutes + seconds)).round().astype(int), unit="us")
+
+
+def past_midnight(clock: pd.Series) -> pd.Series:
+    day = pd.Timedelta(days=1)
+    return clock + day * (clock.diff() < -day / 2).cumsum() if clock.max() <= day else clock
+
+
+def _unpacked(column: pd.Series, spelling: str) -> pd.Series | None:
+    """None unless every number is a valid time in this spelling."""
+    places = len(spelling.partition(".")[2])
+    digits = (column * 10.0**places).round(6) if places else column.astype(float)
+    letters = spelling.replace(".", "")
+    clock_digits = sum(map(str.islower, letters))
+    if not np.isfinite(digits).all() or (not letters.endswith("ss") and (digits % 1).any()):
+        return None
+    days, rest = divmod(digits, 10**clock_digits)
+    if (clock := time_of_day(rest * 10 ** (6 - clock_digits))) is None:
+        return None
+    if spelling not in _DATES:
+        return None if days.any() else past_midnight(clock)
+    width, pattern = len(letters) - clock_digits, _DATES[spelling]
+    if not days.between(10 ** (width - 2), 10**width - 1).all():
+        return None
+    if letters.endswith("Q"):
+        days, width = days // 10 * 100 + 3 * (days % 10) - 2, width + 1
+    text = days.astype(int).astype(str).str.zfill(width)
+    if letters.endswith("W"):
+        text, pattern = text + "1", pattern + "%u"
+    dates = pd.to_datetime(text, format=pattern, errors="coerce")
+    return dates + clock if dates.dt.year.between(1700, 2199).all() else None
+
+
+def _carries(column: pd.Series, times: pd.Series) -> int:
+    """How often the number leaps, as from 1259 to 1300, while the time keeps its step. Zero if most leaps are gaps."""
+    leaps, steps = np.abs(np.diff(column.to_numpy(dtype=float))), times.diff().dt.total_seconds().to_numpy()[1:]
+    if not (forward := steps > 0).any() or (steps < 0).mean() > 0.1:
+        return 0
+    leaps, steps = leaps[forward], steps[forward]
+    carried = leaps / steps > 1.2 * (leaps / steps).min()
+    usual_leap, usual_step = np.median(leaps[~carried]), np.quantile(steps[~carried], 0.9, method="lower")
+    closed = np.count_nonzero(carried & (leaps > 1.2 * usual_leap) & (steps < 1.15 * usual_step))
+    return int(closed) if 2 * closed >= np.count_nonzero(carried) else 0
