@@ -126,6 +126,8 @@ def _variables(contents: dict[str, Any], prefix: str = "") -> Iterator[tuple[str
     for name, value in contents.items():
         if isinstance(value, dict):
             yield from _variables(value, f"{prefix}{name}.")
+        elif name == "signals" and isinstance(value, list):  # Simulink's "structure with time"
+            yield from _variables({f"{name}{k + 1}": signal for k, signal in enumerate(value)}, prefix)
         elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.size > 1 and name[0] != "_":
             yield prefix + name, value
 

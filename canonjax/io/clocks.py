@@ -2,12 +2,12 @@
 
 import re
 import unicodedata
-from itertools import islice
 
 import numpy as np
 import pandas as pd
 
-from canonjax.io.packed import decoded, find_spelling, past_midnight, time_of_day
+from canonjax.io.packed import decoded, find_spelling, past_midnight
+from canonjax.io.parts import are_whole_days, date_with_hour, find_parts, from_parts
 from canonjax.sampling import regular_grid
 
 # A column with a sure name is a clock whatever it holds. One with a likely name must also rise: T may be a temperature.
@@ -18,7 +18,7 @@ _LIKELY = re.compile(
     r".*(time|date|zeit|tiempo).*|temps|.*\.t"
 )
 _CALENDAR = ("year", "quarter", "month", "day", "hour", "minute", "second")
-_HOUR = re.compile(r"hour|hr|stunde|time|zeit|uhrzeit|hhmm(ss)?")
+_TIMELIKE = r"\d:\d\d|^(?:19|20)\d\d\D{1,4}\d\d?\b|^\d\d?\D{1,12}(?:19|20)\d\d\b"
 _UNNAMED = re.compile(r"column \d+")
 
 
@@ -39,33 +39,39 @@ def find_clock(table: pd.DataFrame, columns: list[int], guess: bool) -> tuple[li
     columns = [j for j in columns if table.iloc[:, j].notna().any()]
     dates, durations, numbers = ([j for j in columns if _kind(table.iloc[:, j]) in kind] for kind in ("M", "m", "iuf"))
     names = {j: bare_name(table.columns[j]) for j in numbers}
-    parts = [j for j in numbers if names[j] in _CALENDAR]
+    parts = list(_parts(table, columns).values())
     named = [
         j for j in numbers if _SURE.fullmatch(names[j]) or (_LIKELY.fullmatch(names[j]) and _ticks(table.iloc[:, j]))
     ]
     counters = [j for j in numbers if _is_counter(table.iloc[:, j], first=j == 0)]
+    # A time says more than a count of rows does.
+    by_worth = sorted(named + counters, key=lambda j: (not _SURE.fullmatch(names[j]), _counts_rows(table.iloc[:, j])))
     if dates:
-        clock = dates[:1] + (durations[:1] if _whole_days(table.iloc[:, dates[0]]) else [])
-    elif len(parts) > 1 and "year" in map(names.get, parts) and {"month", "quarter"} & set(map(names.get, parts)):
+        clock = dates[:1] + (durations[:1] if are_whole_days(table.iloc[:, dates[0]]) else [])
+    elif "year" in _parts(table, parts) or (parts and not durations and not any(map(_SURE.fullmatch, names.values()))):
         clock = parts
     else:
-        # A time says more than a count of rows does.
-        by_worth = sorted(
-            named + counters, key=lambda j: (not _SURE.fullmatch(names[j]), _counts_rows(table.iloc[:, j]))
-        )
-        clock = (durations + by_worth)[:1]
-    if not clock and 0 in numbers and find_spelling(table.iloc[:, 0].dropna(), plain_name(table.columns[0])):
-        clock = [0]
-    if not clock and 0 in numbers and _UNNAMED.fullmatch(names[0]) and len(table.columns) > 1:
-        clock = _unnamed_clock(table.iloc[:, 0].dropna(), guess)
+        clock = (durations + by_worth)[:1] or (_first_as_clock(table, guess) if 0 in numbers else [])
     if len(clock) == 1:
-        hours = (
-            j
-            for j in numbers
-            if j not in clock and _date_with_hour(table.iloc[:, clock[0]], table.iloc[:, j]) is not None
-        )
-        clock += islice(hours, 1)
-    return clock, dates + durations + named + counters + (parts if clock else [])
+        days = table.iloc[:, clock[0]]
+        clock += [j for j in numbers if j not in clock and date_with_hour(days, table.iloc[:, j]) is not None][:1]
+    spare = [j for j in numbers if names[j] in _CALENDAR] + parts if clock else []
+    return clock, dates + durations + named + counters + spare
+
+
+def check_no_clock_is_missed(table: pd.DataFrame, columns: list[int], clock: list[int]) -> None:
+    """To take the rows as they are would hide the gaps that a time in an unknown spelling shows."""
+    if len(clock) > 1 or any(_kind(table.iloc[:, j]) not in "iuf" or not _counts_rows(table.iloc[:, j]) for j in clock):
+        return
+    for j in columns:
+        cells = table.iloc[:200, j].dropna()
+        if _kind(cells) == "O" and 2 * cells.nunique() > len(table.iloc[:200]):
+            sign = r"\d" if _SURE.fullmatch(bare_name(table.columns[j])) and not clock else _TIMELIKE
+            if cells.astype(str).str.contains(sign).all():
+                raise ValueError(
+                    f"column {j + 1} seems to hold times, but {str(cells.iloc[0])[:40]!r} cannot be read as one: "
+                    "write them as YYYY-MM-DD hh:mm:ss, or take the rows as they are with --time none"
+                )
 
 
 def read_clock(table: pd.DataFrame, columns: list[int]) -> pd.Index:
@@ -74,26 +80,32 @@ def read_clock(table: pd.DataFrame, columns: list[int]) -> pd.Index:
     name, kinds = str(parts[0].name), "".join(map(_kind, parts))
     if sorted(kinds) == ["M", "m"]:
         return pd.Index(parts[0] + parts[1], name=name)
-    if len(parts) == 2 and (stamps := _date_with_hour(*parts)) is not None:
+    if len(parts) == 2 and (stamps := date_with_hour(*parts)) is not None:
         return pd.Index(stamps, name=name)
-    if len(parts) > 1 and all(bare_name(str(part.name)) in _CALENDAR for part in parts):
-        fields = {bare_name(str(part.name)): part for part in parts}
-        quarter = fields.pop("quarter", 1)
-        return pd.Index(
-            pd.to_datetime(pd.DataFrame({"month": 3 * quarter - 2, "day": 1} | fields), errors="coerce"), name="date"
-        )
+    if len(found := _parts(table, columns)) == len(parts):
+        times = from_parts({part: table.iloc[:, j] for part, j in found.items()})
+        return pd.Index(times, name="date" if "year" in found else "time")
     if len(parts) > 1 or kinds not in "Mmiuf":
-        found = ", ".join(f"{part.name} (such as {part.iloc[0]!r})" for part in parts)
-        raise ValueError(f"time: expected a column of dates or numbers, or a date and a time of day; found {found}")
+        shown = ", ".join(f"{part.name} (such as {part.iloc[0]!r})" for part in parts)
+        raise ValueError(f"time: expected a column of dates or numbers, or a date and a time of day; found {shown}")
     return pd.Index(past_midnight(parts[0]) if kinds == "m" else decoded(parts[0], plain_name(name)), name=name)
+
+
+def _parts(table: pd.DataFrame, columns: list[int]) -> dict[str, int]:
+    return find_parts(table, {j: bare_name(table.columns[j]) for j in columns})
+
+
+def _first_as_clock(table: pd.DataFrame, guess: bool) -> list[int]:
+    column, name = table.iloc[:, 0].dropna(), plain_name(table.columns[0])
+    if len(table.columns) < 2:
+        return []
+    if _ticks(column) and (found := find_spelling(column, name)) and found[2]:
+        return [0]
+    return _unnamed_clock(column, guess) if _UNNAMED.fullmatch(name) else []
 
 
 def _kind(column: pd.Series) -> str:
     return "M" if isinstance(column.dtype, pd.PeriodDtype) else column.dtype.kind
-
-
-def _whole_days(dates: pd.Series) -> bool:
-    return dates.dtype.kind == "M" and bool((dates.dropna() == dates.dropna().dt.normalize()).all())
 
 
 def _steps(column: pd.Series) -> np.ndarray:
@@ -137,18 +149,3 @@ def _unnamed_clock(column: pd.Series, guess: bool) -> list[int]:
             "if it is a signal, name it in --outputs"
         ) from None
     return [0]
-
-
-def _date_with_hour(days: pd.Series, clock: pd.Series) -> pd.Series | None:
-    """Repeated dates, beside numbers that start again each day: hours, or digits packed as hhmm or hhmmss."""
-    name = plain_name(str(clock.name))
-    if _kind(clock) not in "iuf" or not _HOUR.fullmatch(bare_name(name)) or days.is_unique:
-        return None
-    days, clock = days.dropna(), clock.dropna()
-    days = decoded(days, plain_name(str(days.name)))
-    if not _whole_days(days) or not ((clock.diff() < 0).any() or re.search("hh|hour|hr|stunde", name)):
-        return None
-    if re.search("hour|hr$|stunde", name) and clock.between(0, 24).all():
-        return days + pd.to_timedelta(clock, unit="h").dt.round("s")
-    hours = time_of_day(clock * (100 if clock.max() <= 2400 and "hhmmss" not in name else 1))
-    return None if hours is None or clock.max() < 100 else days + hours

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,35 @@ _DATES = (
 )  # fmt: skip
 _DURATION = rf"(\d+ days?,? )?{_CLOCK}"
 DATE_OR_TIME = re.compile(rf"([a-z]{{3,9}},? )?({'|'.join(_DATES)})((t|,?\s+){_CLOCK}({_ZONE})?)?|{_DURATION}", re.I)
+
+_OFFSETS = {
+    "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "MEZ": 1, "MESZ": 2, "EET": 2, "EEST": 3, "JST": 9, "EST": -5,
+    "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7,
+}  # fmt: skip
+_GERMAN = {"Mrz": "Mar", "Mär": "Mar", "Mai": "May", "Okt": "Oct", "Dez": "Dec"}
+_RESPELLINGS: dict[str, Any] = {
+    r"^(\d+)\. (\d\d?)\. (\d+)\.?": r"\1.\2.\3",  # 31. 1. 2024
+    r"^(\d{4})[年년] ?(\d\d?)[月월] ?(\d\d?)[日일]": r"\1-\2-\3",
+    r"^(\d{4})(\d\d)(\d\d)[T_ -](?=\d\d:?\d\d)": r"\1-\2-\3 ",  # 20240131T233000
+    r"^([-./\d]{8,10})[T_ ](\d\d?)([-.]?)(\d\d)\3(\d\d)": r"\1 \2:\4:\5",  # 31.1.2024 23.30.00
+    r"^([-./\d]{8,10})[T_ ](\d\d?)[-.]?(\d\d)$": r"\1 \2:\3",
+    r"(?<=\d)_(?=\d\d:\d\d)": " ",
+    r"(:\d\d:\d\d):(\d{3})$": r"\1.\2",  # 23:30:00:250
+    r"^\w{3} (\w{3}) +(\d\d?) (\d\d:\d\d:\d\d(?: [A-Z]+)?) (\d{4})$": r"\2 \1 \4 \3",  # Wed Jan 31 23:30:00 2024
+    r"^(\d{4}) ([A-Z][a-z]{2})$": r"\2 \1",  # 2024 Jan
+    rf"(?<=:\d\d) ({'|'.join(_OFFSETS)})$": lambda zone: f"{_OFFSETS[zone[1]]:+03}:00",
+    rf"\b({'|'.join(_GERMAN)})\b": lambda month: _GERMAN[month[1]],
+}
+
+
+def respelled(cells: pd.Series, name: str) -> pd.Series:
+    """Times as other countries and loggers write them, in a spelling that `DATE_OR_TIME` knows."""
+    if re.search(r"m(m|in):s", name, re.I):
+        cells = cells.str.replace(r"^(?=\d+:\d\d$)", "00:", regex=True)
+    for pattern, spelling in _RESPELLINGS.items():
+        if any(re.search(pattern, cell) for cell in [*cells.iloc[:12], *cells.iloc[:: 1 + len(cells) // 200]]):
+            cells = cells.str.replace(pattern, spelling, regex=True)
+    return cells
 
 
 def parse_times(cells: pd.Series, dayfirst: bool | None, locate: Locate) -> pd.Series:
@@ -55,6 +85,11 @@ def _dates(cells: pd.Series, example: str) -> pd.Series:
         cells = cells.str.replace("[- ]?[Qq]([1-4])$", lambda quarter: f"-{3 * int(quarter[1]) - 2:02}", regex=True)
         cells = cells.str.replace("[Mm]", "-", regex=True)
     times = pd.to_datetime(cells, format="ISO8601", errors="coerce", utc=True)
+    if len(ends := cells[times.isna()].str.extract(r"(.*[T ])24(:00.*)").dropna()):  # 24:00 ends a day
+        starts = ends[0] + "00" + ends[1]
+        times = (
+            (_dates(starts, starts.iloc[0]) + pd.Timedelta(days=1)).pipe(pd.to_datetime, utc=True).combine_first(times)
+        )
     with warnings.catch_warnings(action="ignore"):
         guessed = guess_datetime_format(example) or "ISO8601"
     for spelling in (guessed, "mixed"):

@@ -9,7 +9,7 @@ import pandas as pd
 
 from canonjax.io.cells import decimal_mark, is_ambiguous, is_missing, is_value
 from canonjax.io.fields import parse_rows, split_fields, usual_width
-from canonjax.io.layout import HEAD, Sheet, check_shape, check_size, find_layout, is_footer
+from canonjax.io.layout import HEAD, Sheet, check_shape, check_size, find_layout, gives_units, is_footer
 
 _REMARK = r"(?:#(?!N/?A\b|[A-Z/0]+[!?])|%|//|```)"
 _SKIPPED = re.compile(rf"\n(?=[ \n#%/`]) *(?:{_REMARK}[^\n]*)?(?=\n)")
@@ -30,7 +30,7 @@ def read_delimited(path: Path, encoding: str, decimal: str | None, header: int |
     text, rows = _without_footer(text[sum(len(line) + 1 for line in lines[:start]) :], rows[start:], separator, notes)
     if not (data := head[start:][: len(rows)]):
         raise ValueError("it holds no rows of numbers")
-    if not start and header is None:
+    if not names and header is None:
         names = _names_in_remark(whole, rows[0], separator, usual_width(data))
     if separator == "," and not decimal and len(names) < 2:
         _check_lone_comma(head[:start], data, rows[0])
@@ -64,7 +64,7 @@ def _decode(path: Path, encoding: str) -> str:
         raise ValueError(f"encoding must name a text encoding such as utf-8 or cp1252, found {encoding!r}") from None
     if "\0" in text:
         raise ValueError(f"it is not {encoding} text: it holds zero bytes. {advice}")
-    return text.removeprefix("\N{BYTE ORDER MARK}")
+    return text.removeprefix("\N{BYTE ORDER MARK}").removesuffix("\x1a")  # DOS ends a file with Ctrl-Z
 
 
 def _unwrapped(text: str) -> str:
@@ -112,7 +112,10 @@ def _separator(lines: list[str], decimal: str | None) -> str:
     for separator in "\t;|,":
         rows = [split_fields(line, separator) for line in sample]
         lone = separator == decimal and all(is_value(line.strip()) for line in sample)
-        if 2 * sum(len(row) > 1 for row in rows) >= len(rows) and _clean(rows) >= _clean(by_blanks) and not lone:
+        named = re.fullmatch(rf"[^\s\d]\S*{re.escape(separator)}\S+", "".join(lines[:1]))  # a header without blanks
+        fits = named and len(split_fields(lines[0], separator)) == usual_width(rows)
+        cleaner = fits or _clean(rows) >= _clean(by_blanks)
+        if 2 * sum(len(row) > 1 for row in rows) >= len(rows) and cleaner and not lone:
             return separator
     return " " if 2 * sum(len(row) > 1 for row in by_blanks) >= len(sample) else "\t"
 
@@ -124,16 +127,17 @@ def _clean(rows: list[list[str]]) -> int:
 def _names_in_remark(text: str, first_row: int, separator: str, width: int) -> list[str]:
     """NumPy, gnuplot and MATLAB users write the header as the last comment above the data."""
     above = text.split("\n", first_row - 1)[:-1] if first_row > 1 else []
-    remark = next((line.strip() for line in reversed(above) if line.strip()), "")
-    for line in (remark.lstrip("#%/ "), remark):
-        for names in (split_fields(line, separator), split_fields(line, " ")):
-            if (
-                len(names) == width
-                and all(names)
-                and not any(map(is_value, names))
-                and not re.search("```|[:=] ", remark)
-            ):
-                return names
+    remarks = [line.strip() for line in above if line.strip()][-2:]
+    *upper, last = [_remark_as_names(line, separator, width) for line in remarks] or [[]]
+    return upper[0] if last and any(upper) and gives_units(upper[0], last) else last
+
+
+def _remark_as_names(remark: str, separator: str, width: int) -> list[str]:
+    if re.match(_REMARK, remark) and not re.search("```|[:=] ", remark):
+        for line in (remark.lstrip("#%/ "), remark):
+            for names in (split_fields(line, separator), split_fields(line, " ")):
+                if len(names) == width and all(names) and not any(map(is_value, names)):
+                    return names
     return []
 
 

@@ -98,15 +98,35 @@ def _import_control() -> Any:
 
 def _realized(transfer: Any, control: Any) -> Any:
     """A matrix of transfer functions in state space: entry by entry, and then without the states that they share."""
+    import scipy.linalg
+
     m, r = transfer.noutputs, transfer.ninputs
     entries = control.append(*(control.ss(transfer[i, j]) for i in range(m) for j in range(r)))
     spread, summed = np.tile(np.eye(r), (m, 1)), np.repeat(np.eye(m), r, axis=1)
-    A, B, C, D = entries.A, entries.B @ spread, summed @ entries.C, summed @ entries.D @ spread
-    rate = np.abs(np.linalg.eigvals(A)).max() or 1.0  # keeps the unit of time out of the ranks
-    T, inverse = essential_part(as_concrete(Model(A / rate, C, 0 * A, np.zeros((m, m)), B, D)), B, [])
-    if 0 < len(T) < len(A):
-        A, B, C = T @ A @ inverse, T @ B, C @ inverse
-    return control.ss(A, B, C, D, transfer.dt)
+    B, C, D = entries.B @ spread, summed @ entries.C, summed @ entries.D @ spread
+    if not entries.nstates:
+        return control.ss(entries.A, B, C, D, transfer.dt)
+    A, (sizes, _) = scipy.linalg.matrix_balance(entries.A, permute=False, separate=True)
+    whole = control.ss(A, B / sizes[:, None], C * sizes, D, transfer.dt)
+    return _without_shared_states(whole, control)
+
+
+def _without_shared_states(whole: Any, control: Any) -> Any:
+    A, D, m = whole.A, whole.D, whole.noutputs
+    poles = np.linalg.eigvals(A)
+    rate = np.abs(poles).max() or 1.0  # keeps the unit of time out of the ranks
+    scaled = as_concrete(Model(A / rate, whole.C, 0 * A, np.zeros((m, m)), whole.B, D))
+    points = np.exp(1j) * np.append(np.abs(poles[poles != 0]), rate)
+    points = np.append(points, 1 + points / rate / 100) if whole.dt else points
+    expected = whole(points, squeeze=False)
+    for tol in (1e-8, 1e-10, 1e-12):  # a state goes only if every entry responds as before
+        T, inverse = essential_part(scaled, whole.B, [], tol)
+        if 0 < len(T) < len(A):
+            reduced = control.ss(T @ A @ inverse, T @ whole.B, whole.C @ inverse, D, whole.dt)
+            error, size = np.abs(reduced(points, squeeze=False) - expected), np.abs(expected).max(-1, keepdims=True)
+            if (error <= 1e-8 * np.where(size > 0, size, size.max())).all():
+                return reduced
+    return whole
 
 
 def _unwrap(source: Any) -> tuple[Model, Labels]:

@@ -116,15 +116,17 @@ def _names_row(above: list[list[str]], columns: list[int]) -> int | None:
     full = [
         i for i, row in enumerate(above) if sum(map(bool, row)) > len(columns) / 2 or (row[:1] == [""] and any(row))
     ]
-    while len(full) > 1 and _gives_units(above[full[-2]], above[full[-1]]):
+    while len(full) > 1 and gives_units(above[full[-2]], above[full[-1]]):
         full.pop()
     return full[-1] if full else None
 
 
-def _gives_units(names: list[str], row: list[str]) -> bool:
+def gives_units(names: list[str], row: list[str]) -> bool:
     """Names such as V and A look like units, and many units are unknown here. The time's name tells them apart."""
     if sum(map(bool, names)) < sum(map(bool, row)):
         return False
+    if names[0] in ("TIMESTAMP", "TS") and not row[0]:  # Campbell's loggers add a row of Avg, Max, Tot, ...
+        return True
     if _TIME.match(names[0]) and not any(map(is_value, names)):
         return _is_units(row) or _is_unit(row[0])
     return _is_units(row) and not _TIME.match(row[0])

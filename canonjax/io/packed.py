@@ -71,8 +71,10 @@ def time_of_day(hhmmss: pd.Series) -> pd.Series | None:
 
 
 def past_midnight(clock: pd.Series) -> pd.Series:
-    day = pd.Timedelta(days=1)
-    return clock + day * (clock.diff() < -day / 2).cumsum() if clock.max() <= day else clock
+    """Times of day start again at midnight, and Excel's mm:ss.0 at each hour."""
+    hour = pd.Timedelta(hours=1)
+    turn = hour if 0.98 * hour < clock.max() < hour else 24 * hour
+    return clock + turn * (clock.diff() < -turn / 2).cumsum() if clock.max() <= turn else clock
 
 
 def _unpacked(column: pd.Series, spelling: str) -> pd.Series | None:

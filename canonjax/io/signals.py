@@ -9,7 +9,7 @@ import pandas as pd
 
 from canonjax import frames
 from canonjax.io.cells import is_missing, is_number
-from canonjax.io.clocks import bare_name, find_clock, plain_name, read_clock
+from canonjax.io.clocks import bare_name, check_no_clock_is_missed, find_clock, plain_name, read_clock
 from canonjax.sampling import Locate, as_times, regular_grid
 from canonjax.tabulate import listed
 
@@ -46,7 +46,9 @@ def select_signals(
     _check_distinct(u_columns + y_columns + clock, names)
     others = [j for j in range(len(names)) if j not in u_columns + y_columns + clock]
     found, clocklike = find_clock(table, others, guess=time is None and not y_columns)
-    clock = found if time is None else clock
+    if time is None:
+        clock = found
+        check_no_clock_is_missed(table, others, clock)
     if not y_columns:
         y_columns = _remaining_signals(table, [j for j in others if j not in clock], clocklike, notes)
     table, origin = _without_empty_rows(table, origin, bool(clock or u_columns), notes)
@@ -54,6 +56,9 @@ def select_signals(
     if clock:
         signals.index = read_clock(table, clock)
         notes.append(f"The time is {' with '.join(_title(j, names[j]) for j in clock)}.")
+        if signals.index.dtype.kind == "M" and len(signals) > 2 and (signals.index[1:] < signals.index[:-1]).all():
+            signals, origin = signals.iloc[::-1], Origin(origin.rows[::-1], origin.notes)
+            notes.append("The newest row came first, so the rows were reversed.")
     signals = _regular(signals, [names[j] for j in u_columns], resample, hold_inputs, origin, notes)
     y, u = signals.iloc[:, : len(y_columns)], signals.iloc[:, len(y_columns) :]
     notes.append(f"Outputs: {', '.join(y.columns)}. Inputs: {', '.join(u.columns) or 'none'}.")

@@ -183,3 +183,60 @@ def test_digits_that_may_be_packed_are_refused_by_name(select, numbers):
         select(logged("time", numbers))
     assert len(select(logged("time", numbers), time="none")[0]) == len(numbers)
     assert as_records(select(logged("time (hhmmss)", numbers))[0]).labels.dt == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "spelling", "step"),
+    [
+        ("Aika", "%d.%m.%Y %H.%M.%S", "20s"),
+        ("Datum", "%d. %m. %Y %H:%M", "h"),
+        ("Dátum", "%Y. %m. %d. %H:%M", "h"),
+        ("日時", "%Y年%m月%d日 %H:%M", "h"),
+        ("time", "%Y%m%dT%H%M%S", "h"),
+        ("time", "%Y-%m-%d_%H-%M-%S", "h"),
+        ("time", "%Y-%m-%d %H:%M:%S:000", "h"),
+        ("time", "%a %b %d %H:%M:%S %Y", "h"),
+        ("Month", "%Y %b", "MS"),
+        ("Jahr,Monat,Tag", "%Y,%m,%d", "D"),
+        ("Year,Month", "%Y,%b", "MS"),
+        ("year,doy", "%Y,%j", "10D"),
+        ("year,week", "%G,%V", "W-MON"),
+        ("#YY,MM,DD,hh,mm", "%y,%m,%d,%H,%M", "30min"),
+        ("hour,minute,second", "%H,%M,%S", "20s"),
+        ("time (mm:ss)", "%M:%S", "20s"),
+        ("time", "%M:%S.0", "min"),
+    ],
+)
+def test_other_spellings_of_the_time_show_their_gaps(select, name, spelling, step):
+    times = pd.date_range("2024-01-01", periods=70, freq=step)
+    y = select(logged(name, times.delete(20).strftime(spelling)))[0]
+    assert list(y.index) == list(times if "y" in spelling.lower() or "G" in spelling else times - times[0])
+    assert list(y.columns) == ["y"] and np.flatnonzero(y["y"].isna()).tolist() == [20]
+
+
+@pytest.mark.parametrize(
+    ("cells", "first"),
+    [
+        ("2024-03-31 01:00 CET|2024-03-31 03:00 CEST|2024-03-31 04:00 CEST", "2024-03-31 00:00Z"),
+        ("2024-03-31 01:00-05:00|2024-03-31 02:00-05:00|2024-03-31 03:00-05:00", "2024-03-31 06:00Z"),
+        ("31.01.2024 23:00|31.01.2024 24:00|01.02.2024 01:00", "2024-01-31 23:00"),
+        ("1. Mrz 2024 01:00|1. Mrz 2024 02:00|1. Mrz 2024 03:00", "2024-03-01 01:00"),
+    ],
+)
+def test_zones_the_end_of_a_day_and_the_newest_row_first(select, cells, first):
+    header, *rows = logged("time", cells.split("|")).splitlines(keepends=True)
+    y = select("".join([header, *rows]))[0]
+    assert list(y.index) == list(pd.date_range(first, periods=3, freq="h"))
+    assert select("".join([header, *rows[::-1]]))[0].equals(y)
+
+
+def test_a_signal_may_be_named_like_a_part_of_the_time(select):
+    assert list(select("year,doy\n2001,95\n2002,91\n2003,99\n")[0].columns) == ["doy"]
+    assert list(select("hour,min,max\n0,5,9\n1,3,4\n2,4,8\n")[0].columns) == ["min", "max"]
+
+
+def test_a_time_that_cannot_be_read_is_not_passed_over(select):
+    text = logged("quand", ["1 février 2024", "2 février 2024", "4 février 2024"])
+    with pytest.raises(ValueError, match=r"column 1 .*'1 février 2024'.*--time none"):
+        select(text)
+    assert len(select(text, time="none")[0]) == 3

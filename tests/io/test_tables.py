@@ -37,6 +37,9 @@ SPELLINGS = {
     "trailing separators on the data only": "u,y\n1.5,1200.25,\n-2.5,,\n3,4.125,\n",
     "trailing separator on the header only": PLAIN.replace("y\n", "y,\n"),
     "totals": PLAIN + "Total,1204.375\nExported by the logger\n",
+    "names and units in comments": "#u y\n#m/s degC\n1.5 1200.25\n-2.5 nan\n3 4.125\n",
+    "header in a comment under a title": "Rig\n" + "#" + PLAIN,
+    "Ctrl-Z": PLAIN + "\x1a",
     "wrapped header": PLAIN.replace("u,", '"u\n",'),
 }
 
@@ -189,7 +192,8 @@ def test_a_workbook_with_a_cover_a_title_and_numbers_as_text(tmp_path):
 
 def test_matlab_and_numpy_files(tmp_path):
     u, y = np.array(VALUES).T
-    for contents in ({"u": u, "y": y, "Ts": 0.1}, {"data": VALUES}, {"z": {"u": u, "y": y}, "poles": [1, 2]}):
+    simulink = {"out": {"signals": np.array([(u,), (y,)], dtype=[("values", object)])}}
+    for contents in ({"u": u, "y": y, "Ts": 0.1}, {"data": VALUES}, {"z": {"u": u, "y": y}, "poles": [1, 2]}, simulink):
         scipy.io.savemat(tmp_path / "run.mat", contents, do_compression=True)
         assert_array_equal(read_table(tmp_path / "run.mat"), VALUES)
     for array in (VALUES, [u, y], np.rec.fromarrays([u, y], names="u,y"), np.array(VALUES, ">f4")):
@@ -269,6 +273,7 @@ def test_a_comment_in_a_single_column_is_no_gap_and_rows_keep_their_numbers(read
         ("Date,2024-01-05,Run A", "time,V,A", ""),
         ("Plant,North,Run A", "time,flow l/min,valve %", "s,l/min,%"),
         ("", "time,flow,valve", "s,litres a minute,part open"),
+        ("TOA5,Mast,CR1000", "TIMESTAMP,wind,gust", "TS,meters/second,degrees\n,WVc,Max"),
         ("", "coal,water,heat", "t/h,wt%,deg C/min"),
         ("", "rate,damp,load", "kg m/s,% RH,mg N/l"),
     ],

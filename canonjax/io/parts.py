@@ -1,0 +1,82 @@
+"""A time that is spread over several columns: a year with its parts, or a date with an hour."""
+
+import re
+
+import pandas as pd
+
+from canonjax.io.packed import decoded, past_midnight, time_of_day
+
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+# Each part's names, and the parts that it may follow. Alone, "min" or "mm" is more likely a signal.
+_PARTS = {
+    "year": ("year|yr|yy|yyyy|jahr|année|año|anno", ()),
+    "quarter": ("quarter|qtr|quartal", ("year",)),
+    "month": ("month|mon?|mm|monat|mois|mese?", ("year", "quarter")),
+    "day": ("day|dy|dd|tag|jour|d[ií]a|giorno", ("month",)),
+    "yearday": ("doy|yday|day.?of.?year|day|julian.?day", ("year", "quarter")),
+    "week": ("week|wk|woche|kw", ("year", "quarter")),
+    "hour": ("hour|hr|hh|stunde|heure|h?ora", ("day", "yearday", None)),
+    "minute": ("minute|min|mn|mm", ("hour",)),
+    "second": ("second|sec|ss|sekunde", ("minute",)),
+}
+_HOUR = re.compile(rf"({_PARTS['hour'][0]}|time|zeit|uhrzeit|hhmm(ss)?)( ?[\[(](h.*|utc)[\])])?")
+
+
+def find_parts(table: pd.DataFrame, names: dict[int, str]) -> dict[str, int]:
+    """The columns, by their parts, of a year with what follows it, or of an hour with its minute."""
+    found: dict[str, int] = {}
+    for part, (pattern, follows) in _PARTS.items():
+        if not follows or next(reversed(found), None) in follows:
+            for j in [j for j in names if re.fullmatch(pattern, names[j]) and j not in found.values()]:
+                # Where the earlier parts tell the rows apart, a day of the year or a "min" is what was measured.
+                needed = not found or table.iloc[:, list(found.values())].duplicated().any()
+                if _counts(table.iloc[:, j], part) and (needed or names[j] == part or table.iloc[:, j].nunique() == 1):
+                    found.setdefault(part, j)
+    return found if len(found) > 1 else {}
+
+
+def from_parts(parts: dict[str, pd.Series]) -> pd.Series:
+    fields = {part: _as_numbers(column) for part, column in parts.items()}
+    clock = [pd.to_timedelta(fields.pop(unit), unit=unit) for unit in ("hour", "minute", "second") if unit in fields]
+    if not fields:
+        return past_midnight(sum(clock[1:], clock[0]))
+    year = fields["year"].mask(fields["year"] < 69, fields["year"] + 100)
+    year = year.mask(year < 200, year + 1900)
+    if "week" in fields:  # by ISO 8601, the first week holds 4 January
+        start = pd.to_datetime(pd.DataFrame({"year": year, "month": 1, "day": 4}), errors="coerce")
+        return start + pd.to_timedelta(7 * (fields["week"] - 1) - start.dt.day_of_week, unit="D")
+    month = fields.get("month", 1 if "yearday" in fields else 3 * fields.get("quarter", 1) - 2)
+    days = pd.to_datetime(pd.DataFrame({"year": year, "month": month, "day": fields.get("day", 1)}), errors="coerce")
+    return sum(clock, days + pd.to_timedelta(fields.get("yearday", 1) - 1, unit="D"))
+
+
+def date_with_hour(days: pd.Series, clock: pd.Series) -> pd.Series | None:
+    """Repeated dates, beside numbers that start again each day: hours, or digits packed as hhmm or hhmmss."""
+    name = str(clock.name).casefold()
+    if clock.dtype.kind not in "iuf" or not _HOUR.fullmatch(name) or days.is_unique:
+        return None
+    dates, known = decoded(days, str(days.name).casefold()), clock.dropna()
+    if not are_whole_days(dates) or (name in ("time", "zeit") and not (known.diff() < 0).any()):
+        return None
+    if known.between(0, 24).all() and "hhmm" not in name:
+        return dates + pd.to_timedelta(clock, unit="h").dt.round("s")
+    hours = time_of_day(known * (100 if known.max() <= 2400 and "hhmmss" not in name else 1))
+    return None if hours is None or known.max() < 100 else dates + hours
+
+
+def are_whole_days(dates: pd.Series) -> bool:
+    return dates.dtype.kind == "M" and bool((dates.dropna() == dates.dropna().dt.normalize()).all())
+
+
+def _as_numbers(column: pd.Series) -> pd.Series:
+    if column.dtype.kind in "iuf":
+        return column
+    numbers = {name: k + 1 for k, name in enumerate(_MONTHS)} | {f"q{k}": k for k in range(1, 5)}
+    return column.astype(str).str.strip().str[:3].str.lower().map(numbers)
+
+
+def _counts(column: pd.Series, part: str) -> bool:
+    """Whether the column can be this part. Only hours and seconds may have a fraction."""
+    values = _as_numbers(column.dropna())
+    most = {"year": 9999, "quarter": 4, "month": 12, "day": 31, "yearday": 366, "week": 53, "hour": 24}.get(part, 60)
+    return bool(values.between(0, most).all()) and (part in ("hour", "second") or not (values % 1).any())
