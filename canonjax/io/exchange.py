@@ -11,6 +11,8 @@ from canonjax.io.atomic import atomic_write
 from canonjax.kalman.inference import steady_state
 from canonjax.model import Model, require_one_model
 from canonjax.records import Labels
+from canonjax.systems.concrete import as_concrete
+from canonjax.systems.reduction import essential_part
 
 MAX_SHIFT_STATES = 5_000
 
@@ -51,7 +53,10 @@ def from_control(system: Any, Q: Any = None, R: Any = None, *, dt: float | None 
         raise ValueError(
             f"system must be python-control's StateSpace or TransferFunction, found {type(system).__name__}"
         )
-    system = control.ss(system)
+    try:
+        system = control.ss(system)
+    except control.ControlMIMONotImplemented:  # it needs Slycot for this
+        system = _realized(system, control)
     return _from_system(system, True if system.dt is None else system.dt, Q, R, dt, options)
 
 
@@ -89,6 +94,39 @@ def _import_control() -> Any:
     except ImportError:
         raise ImportError("this needs python-control: pip install control. to_scipy works without it") from None
     return control
+
+
+def _realized(transfer: Any, control: Any) -> Any:
+    """A matrix of transfer functions in state space: entry by entry, and then without the states that they share."""
+    import scipy.linalg
+
+    m, r = transfer.noutputs, transfer.ninputs
+    entries = control.append(*(control.ss(transfer[i, j]) for i in range(m) for j in range(r)))
+    spread, summed = np.tile(np.eye(r), (m, 1)), np.repeat(np.eye(m), r, axis=1)
+    B, C, D = entries.B @ spread, summed @ entries.C, summed @ entries.D @ spread
+    if not entries.nstates:
+        return control.ss(entries.A, B, C, D, transfer.dt)
+    A, (sizes, _) = scipy.linalg.matrix_balance(entries.A, permute=False, separate=True)
+    whole = control.ss(A, B / sizes[:, None], C * sizes, D, transfer.dt)
+    return _without_shared_states(whole, control)
+
+
+def _without_shared_states(whole: Any, control: Any) -> Any:
+    A, D, m = whole.A, whole.D, whole.noutputs
+    poles = np.linalg.eigvals(A)
+    rate = np.abs(poles).max() or 1.0  # keeps the unit of time out of the ranks
+    scaled = as_concrete(Model(A / rate, whole.C, 0 * A, np.zeros((m, m)), whole.B, D))
+    points = np.exp(1j) * np.append(np.abs(poles[poles != 0]), rate)
+    points = np.append(points, 1 + points / rate / 100) if whole.dt else points
+    expected = whole(points, squeeze=False)
+    for tol in (1e-8, 1e-10, 1e-12):  # a state goes only if every entry responds as before
+        T, inverse = essential_part(scaled, whole.B, [], tol)
+        if 0 < len(T) < len(A):
+            reduced = control.ss(T @ A @ inverse, T @ whole.B, whole.C @ inverse, D, whole.dt)
+            error, size = np.abs(reduced(points, squeeze=False) - expected), np.abs(expected).max(-1, keepdims=True)
+            if (error <= 1e-8 * np.where(size > 0, size, size.max())).all():
+                return reduced
+    return whole
 
 
 def _unwrap(source: Any) -> tuple[Model, Labels]:
