@@ -10,6 +10,7 @@ import numpy as np
 from canonjax import devices
 from canonjax.distributed import process_count, shared_map
 from canonjax.estimate.collect import Fields, failed_fields, joined
+from canonjax.estimate.delays import has_unknown_past
 from canonjax.estimate.job import Job, refusal
 from canonjax.estimate.pool import take
 from canonjax.estimate.problem import LADDER, Problem, Survey
@@ -69,7 +70,8 @@ def _posed(job: Job, records: Records, runs: range, has_init: bool, accelerator:
 
     surveys: list[Survey | None] = [None] * len(runs)
     stacked = isinstance(records.y, np.ndarray) and isinstance(records.u, np.ndarray)
-    if accelerator and stacked and records.y.shape[1] >= LADDER[0]:
+    whole = not has_unknown_past(job.method.layout, job.delay)
+    if accelerator and stacked and whole and records.y.shape[1] >= LADDER[0]:
         found = surveys_of(records.y[span], records.u[span], offset, job.delay)
         # Records of one shape are all too small for the form, or none is.
         if any(found) and isinstance(pose(next(itertools.compress(runs, found))), Problem):

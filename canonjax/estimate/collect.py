@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from canonjax.estimate.delays import as_if_all_rows, started_at_row_zero, whole_loglik
 from canonjax.estimate.method import Method
 from canonjax.estimate.pool import concatenate, put, take
+from canonjax.estimate.problem import Problem
 from canonjax.estimate.result import Trace
 from canonjax.estimate.runs import Runs
 from canonjax.estimate.status import Status
@@ -37,6 +39,18 @@ def fields_of(runs: Runs, best: np.ndarray, dt: float | None, delay: Sequence[in
     if (failed := state.status == Status.BAD_START).any():
         put(fields, failed, failed_fields(method, Status.BAD_START, 1, dt, delay))
     return fields
+
+
+def count_first_rows(fields: Fields, layout: Layout, parts: Sequence[Problem], wholes: Sequence[Problem]) -> None:
+    """Make `loglik` that of every row. What the rows that were not fitted take from it goes into `start_cost`."""
+    for i in np.flatnonzero(fields["code"] != Status.BAD_START).tolist():
+        model = take(fields["model"], i)
+        if layout.start == "estimated":
+            model = started_at_row_zero(model, wholes[i])
+            put(fields["model"], i, model)
+        comparable = as_if_all_rows(fields["loglik"][i] + fields["start_cost"][i], parts[i], wholes[i])
+        fields["loglik"][i] = whole_loglik(model, wholes[i])
+        fields["start_cost"][i] = comparable - fields["loglik"][i]
 
 
 def failed_fields(method: Method, code: Status, count: int, dt: float | None, delay: Sequence[int]) -> Fields:

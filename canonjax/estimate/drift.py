@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from canonjax.estimate.collect import Fields
 from canonjax.estimate.job import DEFAULT_TOL, accelerated_em
 from canonjax.estimate.method import Limits
 from canonjax.estimate.pool import take
@@ -18,27 +19,62 @@ from canonjax.estimate.starts import first_guess_of_poles, stages_for
 from canonjax.forms.layout import Layout
 from canonjax.parallel import parallel_map
 
-# A mode integrates if the record is shorter than this many of its time constants.
-_TIME_CONSTANTS = 3
+# A mode integrates if the record is shorter than this many of its time constants: by a rough pole, and by a fitted one.
+_TIME_CONSTANTS, _FITTED_TIME_CONSTANTS = 3, 1
 # The diffuse start absorbs a shift of the state that moves the outputs by up to this many deviations.
 _HARMLESS_SHIFT = 3
 
+# By problem: the same about the input at which it rests, and values to start from.
+Resting = dict[int, tuple[Problem, np.ndarray]]
 
-def about_their_rest(layout: Layout, problems: Sequence[Problem]) -> dict[int, tuple[Problem, np.ndarray]]:
-    """Where the mean will not do: the problem about the input at which it rests, and values to start from."""
-    if not (layout.inputs and layout.offset and layout.start == "diffuse"):
-        return {}
+
+def seem_to_integrate(layout: Layout, problems: Sequence[Problem]) -> list[int]:
+    """By a subspace estimate, which spares a long climb about the mean."""
+    if not _may_drift(layout) or layout.start == "steady":
+        return []
     strong = [i for i, problem in enumerate(problems) if not problem.is_weakly_predictable]
-    distances = np.abs(1 - first_guess_of_poles(layout, [problems[i] for i in strong])).min(1)
-    slow = [i for i, gap in zip(strong, distances, strict=True) if gap * max(problems[i].lengths) < _TIME_CONSTANTS]
-    moved = parallel_map(lambda i: _about_its_rest(layout, problems[i]), slow)
-    return {i: found for i, found in zip(slow, moved, strict=True) if found}
+    poles = zip(strong, first_guess_of_poles(layout, [problems[i] for i in strong]), strict=True)
+    return [i for i, own in poles if _time_constants(layout, problems[i], own) < _TIME_CONSTANTS]
 
 
-def _about_its_rest(layout: Layout, problem: Problem) -> tuple[Problem, np.ndarray] | None:
+def found_to_integrate(
+    layout: Layout, problems: Sequence[Problem], fields: Fields, known: list[int]
+) -> dict[int, np.ndarray | None]:
+    """By their fits about the mean, with the values of those. Noise hides a pole from the subspace estimate."""
+    if not _may_drift(layout):
+        return {}
+    poles, B = np.linalg.eigvals(np.nan_to_num(fields["model"].F)), np.nan_to_num(fields["model"].B)
+    return {
+        i: layout.uncentred(fields["params"][i], -problems[i].scaling.y_mean)
+        for i in np.setdiff1d(np.flatnonzero(B.any((1, 2))), known).tolist()
+        if _time_constants(layout, problems[i], poles[i]) < _FITTED_TIME_CONSTANTS
+    }
+
+
+def about_their_rest(layout: Layout, problems: Sequence[Problem], fits: dict[int, np.ndarray | None]) -> Resting:
+    """Of the problems in `fits`, those for which the mean will not do. Their values about it, if known, are a start."""
+    moved = parallel_map(lambda i: _about_its_rest(layout, problems[i], fits[i]), list(fits))
+    return {i: found for i, found in zip(fits, moved, strict=True) if found}
+
+
+def _may_drift(layout: Layout) -> bool:
+    return bool(layout.inputs and layout.offset and layout.start != "stationary")
+
+
+def _time_constants(layout: Layout, problem: Problem, poles: np.ndarray) -> float:
+    """How many of the slowest mode's the data span."""
+    # An estimated first state absorbs any shift, so only a pole that all the records cannot tell from 1 is in the way.
+    samples = sum(problem.lengths) if layout.start == "estimated" else max(problem.lengths)
+    return np.abs(1 - poles).min() * samples
+
+
+def _about_its_rest(layout: Layout, problem: Problem, fitted: np.ndarray | None) -> tuple[Problem, np.ndarray] | None:
     method, n, r = accelerated_em(dataclasses.replace(layout, drift=True)), layout.form.order, layout.inputs
     limits = Limits(np.float64(DEFAULT_TOL), np.int64(method.default_max_iter))
-    runs, (best,) = search(method, [problem], stages_for(method, [problem]), limits)
+    stages = stages_for(method, [problem])
+    if fitted is not None:
+        stages[0].append(lambda _: np.r_[np.zeros(r), fitted][None])
+    runs, (best,) = search(method, [problem], stages, limits)
     point = take(runs.state.point, best)
     if not point.objective > -np.inf:
         return None

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from canonjax.arrays import Array
+from canonjax.estimate.delays import without_first_rows
 from canonjax.estimate.intervals import Uncertain
 from canonjax.estimate.status import Status, in_words
 from canonjax.estimate.uncertainty import ErrorBars
@@ -61,7 +62,7 @@ class Fit(Uncertain):
     params: Array  # named by `names`
     trace: Trace
     observations: Array  # how many values of y were fitted, not counting the missing
-    start_cost: Array  # the nats that `loglik` loses to a diffuse start, and to first rows that `identify` left out
+    start_cost: Array  # the nats that `loglik` loses to a diffuse start, and to the first rows that a delay leaves out
     code: Array  # a Status
     run: Array  # the index in the batch
     source: Source
@@ -115,14 +116,15 @@ class Fit(Uncertain):
 
     @property
     def records(self) -> Records:
-        """The data of one run."""
+        """The data of one run, with NaN in the first rows of y if a delay left them out."""
         records = self.source.records
         if records is None or self.is_batch:
             raise ValueError("pick one run, as fits[i]" if self.is_batch else "this fit no longer holds its data")
-        if not self.source.independent:
-            return records
-        own = slice(int(self.run), int(self.run) + 1)
-        return Records(records.y[own], records.u[own], records.labels, False, records.index and records.index[own])
+        if self.source.independent:
+            own = slice(int(self.run), int(self.run) + 1)
+            index = records.index and records.index[own]
+            records = Records(records.y[own], records.u[own], records.labels, False, index)
+        return records if self.failed else without_first_rows(self.layout, records, self.model.delay.tolist())
 
     @property
     def layout(self) -> Layout:

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from canonjax.estimate.collect import Fields, fields_of
-from canonjax.estimate.drift import about_their_rest
+from canonjax.estimate.collect import Fields, count_first_rows, fields_of, joined
+from canonjax.estimate.delays import fitted_part, has_unknown_past
+from canonjax.estimate.drift import Resting, about_their_rest, found_to_integrate, seem_to_integrate
 from canonjax.estimate.initial import values_from_init
 from canonjax.estimate.job import Job
+from canonjax.estimate.pool import take
 from canonjax.estimate.problem import Problem
 from canonjax.estimate.scouting import scouted
 from canonjax.estimate.search import Starter, search
@@ -20,7 +22,24 @@ from canonjax.model import Model
 def solve(job: Job, problems: Sequence[Problem], inits: Sequence[list[Model]], **options: Any) -> Fields:
     """`inits` has a list for each problem, all of one length. The options are those of `search`."""
     layout = job.method.layout
-    resting = about_their_rest(layout, problems)
+    parts = [fitted_part(layout, problem) for problem in problems]
+    suspects = seem_to_integrate(layout, parts)
+    fields = _solved(job, parts, inits, about_their_rest(layout, parts, dict.fromkeys(suspects)), options)
+    if resting := about_their_rest(layout, parts, found_to_integrate(layout, parts, fields, suspects)):
+        late, leads = list(resting), dict(enumerate(resting.values()))
+        again = _solved(job, [parts[i] for i in late], [inits[i] for i in late], leads, options)
+        rows = np.arange(len(parts))
+        rows[late] = len(parts) + np.arange(len(late))
+        fields = take(joined([fields, again]), rows)
+    if has_unknown_past(layout, job.delay):
+        count_first_rows(fields, layout, parts, problems)
+    return fields
+
+
+def _solved(
+    job: Job, problems: Sequence[Problem], inits: Sequence[list[Model]], resting: Resting, options: dict[str, Any]
+) -> Fields:
+    layout = job.method.layout
     problems = [resting[i][0] if i in resting else problem for i, problem in enumerate(problems)]
 
     def given(k: int, which: list[int]) -> np.ndarray:

@@ -32,13 +32,14 @@ def records(runs, steps=500):
     return np.array(cj.simulate(MODEL, steps, key=jax.random.key(0), u=u, runs=runs).y), u
 
 
-@pytest.mark.parametrize("method", ["em", "em-plain"])
-def test_a_wide_batch_gives_the_fits_of_the_host(accelerator, monkeypatch, method):
+@pytest.mark.parametrize(("method", "delay"), [("em", 0), ("em", 2), ("em-plain", 0)])
+def test_a_wide_batch_gives_the_fits_of_the_host(accelerator, monkeypatch, method, delay):
     ys, u = records(25)
+    u = np.roll(u, 2 - delay, axis=1)
     ys[3], ys[7, 5], u[11] = 1.0, np.inf, 0.0
     wide, advance = [], rounds.Rounds._on_accelerator
     monkeypatch.setattr(rounds.Rounds, "_on_accelerator", lambda *given: wide.append(1) or advance(*given))
-    options = {"u": u, "delay": 2, "method": method} | ({} if method == "em" else {"max_iter": 60, "tol": 0})
+    options = {"u": u, "delay": delay, "method": method} | ({} if method == "em" else {"max_iter": 60, "tol": 0})
     fits = cj.fit_batch(ys, FORM, **options)
     monkeypatch.setattr(batch, "FEWEST_ON_ACCELERATOR", 1000)
     expected = cj.fit_batch(ys, FORM, **options)
@@ -48,7 +49,8 @@ def test_a_wide_batch_gives_the_fits_of_the_host(accelerator, monkeypatch, metho
     np.testing.assert_array_equal(fits.code, expected.code)
     np.testing.assert_allclose(fits.loglik, expected.loglik, rtol=0, atol=1e-6)
     np.testing.assert_allclose(fits.params, expected.params, atol=1e-4)
-    np.testing.assert_array_equal(fits.trace.loglik[:, -1], fits.loglik)
+    if not delay:
+        np.testing.assert_array_equal(fits.trace.loglik[:, -1], fits.loglik)
 
 
 @pytest.mark.parametrize("offset", [True, False])

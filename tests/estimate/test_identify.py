@@ -117,8 +117,15 @@ def test_a_record_that_begins_in_motion_is_fitted_without_its_first_rows():
     assert (fit.model.order, fit.model.delay.tolist(), fit.observations) == (2, [9], 491)
     np.testing.assert_allclose(poles(fit.model), POLES, atol=1e-4)
     assert fit.loglik == pytest.approx(float(cj.loglik(fit.model, y, u)))
-    assert "first 9 rows" in fit.notes[0] and f"{fit.trace.loglik[-1]:.3f}" in fit.notes[0]
+    assert "first 9 rows" in fit.notes[0]
     assert fit.bic == pytest.approx(fit.candidates.bic[0], abs=np.log(500) + 1)  # which counts the delay too
+
+
+@pytest.mark.parametrize("step", [3, 20, 75, 200])
+def test_the_dead_time_of_a_step_test_is_found_wherever_the_step_is(step):
+    pole, u = np.exp(-1 / 30), 10.0 * (np.arange(400) >= step)
+    y = scipy.signal.lfilter([0] * 11 + [2 * (1 - pole)], [1, -pole], u)
+    assert searched(20 + y + 0.1 * np.random.default_rng(0).standard_normal(400), 40 + u).best == (1, False, (10,))
 
 
 def test_a_short_record_is_shrunk_and_says_so():

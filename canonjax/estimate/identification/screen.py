@@ -9,6 +9,7 @@ import numpy as np
 from canonjax.estimate.gaps import redraw_gaps
 from canonjax.estimate.identification.polish import Predictor, Stretches, polish
 from canonjax.estimate.identification.refine import refine
+from canonjax.estimate.identification.timing import moves_early
 from canonjax.estimate.prepare import standardise
 from canonjax.estimate.realization import Realization, output_offset, prediction_score, realize, with_linear_part
 from canonjax.estimate.subspace import as_model
@@ -28,7 +29,7 @@ _SAME_PEAK, _NEAR_THE_TOP = 0.05, 3.0  # nats
 _MOST_PEAKS, _FREQUENCIES = 3, 6
 _REDRAW_LAGS = 8
 _FEW_GAPS = 0.005
-_GROSS_SWELLING = 0.1  # of the log determinant of Sigma_e
+_BASELINE = 16  # rows before a step, without which a delay would pass for the first state
 
 Start = tuple[np.ndarray, np.ndarray, np.ndarray]  # A, H and Sigma_e
 
@@ -55,7 +56,7 @@ class Screen:
         self.share = sum(map(len, ys)) / sum(records.lengths)
         self.is_rough = not self.polishes or bool(np.concatenate(self.missing).mean() > _FEW_GAPS)
         self.found: dict[Structure, Predictor] = {}
-        self.skipped = 0
+        self.skipped, self.longest_delay, self._rested = 0, 0, False
         self._windows: dict[tuple[tuple[int, ...], int], tuple[np.ndarray, np.ndarray]] = {}
 
     @property
@@ -64,11 +65,12 @@ class Screen:
 
     def expect_delays(self, likely: tuple[int, ...], longest: int) -> None:
         """Leave out the first rows, which depend on inputs from before the record, and redraw the gaps."""
+        self._rested = moves_early(self.pieces, self.m, _BASELINE)
         for z, missing in zip(self.pieces, self.missing, strict=True):
             if missing.any():
                 redrawn = redraw_gaps(self._delayed(z, likely), missing, _REDRAW_LAGS)
                 z[len(z) - len(redrawn) :, : self.m] = redrawn[:, : self.m]
-        self.skipped = longest
+        self.skipped, self.longest_delay = 0 if self._rested else longest, longest
 
     def horizons(self, order: int) -> list[tuple[int, int]]:
         lengths = self.lengths
@@ -116,24 +118,12 @@ class Screen:
         found = realize(gram, self.m, self.r, order, *pair, "cca", feedthrough)
         return as_model(found, output_offset(found, mean), self.scaling, self.dt, delay)
 
-    def begins_in_motion(self, structure: Structure) -> bool:
-        """Whether the first rows grossly contradict delayed inputs that rest before the record begins."""
-        longest, (A, H, _, _, Sigma_e, *_) = max(structure.delay, default=0), self.found[structure]
-        if not longest or not self.polishes:
-            return False
-        with_them, without = (
-            polish(A, H, Sigma_e, Stretches.of(self._prepared(structure.delay, first)), structure.feedthrough, 0)
-            for first in (0, longest)
-        )
-        swelling = np.linalg.slogdet(with_them.Sigma_e)[1] - np.linalg.slogdet(without.Sigma_e)[1]
-        by_chance = 10 * np.sqrt(longest * self.m * len(self.pieces)) / sum(self.lengths)
-        return bool(swelling > max(_GROSS_SWELLING, by_chance))
-
     def _prepared(self, delay: tuple[int, ...], first: int) -> list[np.ndarray]:
         return [self._delayed(z, delay)[first:] for z in self.pieces if len(z) > first]
 
     def _delayed(self, z: np.ndarray, delay: tuple[int, ...]) -> np.ndarray:
-        return np.hstack([z[:, : self.m], driving_inputs(z[:, self.m : -1], np.zeros(self.r), delay), z[:, -1:]])
+        before = z[0, self.m : -1] * self._rested
+        return np.hstack([z[:, : self.m], before + driving_inputs(z[:, self.m : -1], before, delay), z[:, -1:]])
 
     def _moments(self, delay: tuple[int, ...], pieces: list[np.ndarray], width: int) -> tuple[np.ndarray, np.ndarray]:
         if (delay, width) not in self._windows:

@@ -76,7 +76,7 @@ class Selection:
             and (feedthrough == self.seed.feedthrough or (wanted.feedthrough is None and self.screen.r > 0))
             and (
                 delay == self.seed.delay
-                or (self.moves_delays and max(delay) <= min(self.screen.skipped, wanted.max_delay))
+                or (self.moves_delays and max(delay) <= min(self.screen.longest_delay, wanted.max_delay))
             )
             and bool(self.screen.horizons(order))
         )
@@ -160,6 +160,8 @@ class Selection:
         for j in range(len(delay)):
             for step, more in ((-1, 0), (1, 0), (1, -1), (-delay[j], 0), (-1, 1)):
                 yield Structure(n + more, feedthrough, _moved(delay, step * (np.arange(len(delay)) == j)))
+        if any(delay) and feedthrough:  # after a step, D stands in for the first few samples of a slow rise
+            yield from (Structure(n, False, _moved(delay, -step)) for step in (2, 3, 4))
         if any(delay):
             yield from (Structure(n, direct, (0,) * len(delay)) for direct in (False, True))
 

@@ -8,6 +8,7 @@ from canonjax.kalman.lags import compress
 
 _MOST_LAGS = 12
 _MOST_REGRESSORS = 200
+_MOST_LEFT = 0.4  # of an input's squared deviations, if the first rows hold its excitation
 _STRONG_EVIDENCE = 10  # in BIC (Kass and Raftery 1995)
 
 
@@ -21,6 +22,8 @@ class Regressions:
         room = min(sum(map(len, pieces)) // 8, _MOST_REGRESSORS) // self.channels
         self.lags = max(min(_MOST_LAGS, room, typical // 4), 1)
         self.width = reach + self.lags + 1
+        if moves_early(pieces, outputs, self.width):
+            pieces = [np.pad(z, ((self.width - 1, 0), (0, 0)), mode="edge") for z in pieces]
         self.rows = max(sum(max(len(z) - self.width + 1, 0) for z in pieces), 1)
         self.gram = window_gram(compress(pieces, self.width), self.width)
 
@@ -36,6 +39,16 @@ class Regressions:
             return np.inf
         deviations = cholesky(self.gram[np.ix_(index, index)], 1e-13).diagonal()[-m:]
         return 2 * self.rows * np.log(deviations).sum() + np.log(self.rows) * m * (len(index) - m) * self.rows / spare
+
+
+def moves_early(pieces: list[np.ndarray], outputs: int, rows: int) -> bool:
+    """Whether an input does most of its moving in the first rows, as in a step test.
+
+    Those rows cannot be spared, so the record is then taken to have rested at its first values.
+    """
+    longer = [z[:, outputs:-1] for z in pieces if len(z) > rows]
+    whole, later = (sum(len(u[first:]) * u[first:].var(0) for u in longer) for first in (0, rows))
+    return bool(np.any(later < _MOST_LEFT * whole))
 
 
 def first_lags(pieces: list[np.ndarray], outputs: int, max_delay: int) -> tuple[int, ...]:
