@@ -114,7 +114,7 @@ def cross_check(y: Any, form: Form, *, u: Any = None, optimizer: Any = None, **o
 
 def _objective(run: Fit) -> float:
     places, means, spreads = run.layout.prior
-    return float(run.loglik - np.sum(((run.params[places] - means) / spreads) ** 2) / 2)
+    return float(run.trace.loglik[-1] - np.sum(((run.params[places] - means) / spreads) ** 2) / 2)
 
 
 def _entry_gaps(best: Fit, other: Fit) -> dict[str, Gap | None]:

@@ -8,6 +8,7 @@ import numpy as np
 from canonjax.arrays import Array
 from canonjax.compiling import compiled
 from canonjax.devices import on_host
+from canonjax.estimate.delays import fitted_part
 from canonjax.estimate.entries import Linearised, entry_shapes, linearise
 from canonjax.estimate.pool import stack, take
 from canonjax.estimate.problem import Problem, Route
@@ -53,7 +54,7 @@ def error_bars_of(fit: "Fit") -> ErrorBars:
         if not np.isfinite(params[i]).all():
             return _unknown(layout)
         problem = Problem(records.y[own], records.u[own], layout.offset, delay, u_offsets[i])
-        return _error_bars(layout, params[i], problem, independent)
+        return _error_bars(layout, params[i], fitted_part(layout, problem, u_offsets[i]), independent)
 
     with (
         on_host(),

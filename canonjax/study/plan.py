@@ -11,15 +11,16 @@ import jax
 import numpy as np
 
 from canonjax.arrays import as_choice, as_count
+from canonjax.estimate.delays import input_offset
 from canonjax.estimate.fit import fit_batch
 from canonjax.estimate.initial import as_inits
 from canonjax.estimate.job import METHODS
 from canonjax.estimate.result import Fit
 from canonjax.forms.form import Form
-from canonjax.forms.layout import STARTS
+from canonjax.forms.layout import STARTS, layout_of
 from canonjax.kalman.observed import given_inputs
 from canonjax.kalman.simulate import run_keys
-from canonjax.model import Model
+from canonjax.model import Model, as_delay
 from canonjax.records import split_records
 from canonjax.study.chunks import as_runs, simulated_outputs
 from canonjax.study.cramer_rao import Bound, bound_at
@@ -51,7 +52,10 @@ class Plan:
 
     def bound(self, steps: int) -> Bound:
         (model, own), u, offset = self.truth, self.inputs(steps), self.options["offset"]
-        model = about_input(model, u.mean(0)) if offset and u is not None else model
+        if offset and u is not None:
+            layout = layout_of(self.form, model.n_outputs, model.n_inputs, True, self.options["start"])
+            delay = as_delay(self.options["delay"], model.n_inputs)
+            model = about_input(model, input_offset(layout, [u], delay, u.mean(0)))
         return bound_at(model, own, self.form, steps, u, offset, self.options["start"], None)
 
     def inputs(self, steps: int) -> np.ndarray | None:

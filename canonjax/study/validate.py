@@ -1,12 +1,14 @@
 """How well a model explains a record."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from canonjax.arrays import as_count
+from canonjax.estimate.delays import aligned, has_unknown_past, with_unknown_start
+from canonjax.estimate.prepare import scaling_of
 from canonjax.estimate.result import Fit
 from canonjax.kalman.inference import kalman_filter, rts_smoother
 from canonjax.kalman.observed import checked_records
@@ -14,6 +16,7 @@ from canonjax.kalman.simulate import simulate
 from canonjax.model import Model
 from canonjax.records import Records, driving_inputs, is_frame, is_list_of_records
 from canonjax.study.residuals import ResidualTest, input_test, ljung_box
+from canonjax.systems.concrete import as_concrete
 from canonjax.tabulate import Table, as_html, as_text
 
 MOST_LAGS = 1000
@@ -68,12 +71,13 @@ def validate(model: Model | Fit, y: Any = None, u: Any = None, *, lags: int | No
 
     `model` may be a Fit. Frames are then matched to its channels by name, and without `y` its own data is used.
     """
+    layout = model.layout if isinstance(model, Fit) else None
     model, records = _model_and_records(model, y, u)
     lags = int(np.clip(max(records.lengths) // 5, 1, 20)) if lags is None else as_count("lags", lags)
     if lags > min(MOST_LAGS, max(records.lengths)):
         raise ValueError(f"lags is {lags}, expected at most {MOST_LAGS} and the record's {max(records.lengths)}")
-    predicted, residuals = _one_step(model, records)
-    simulated = _simulated(model, records)
+    skips = layout and has_unknown_past(layout, model.delay.tolist()) and min(records.lengths) > model.delay.max()
+    predicted, residuals, simulated = (_responses_after_delays if skips else _responses)(model, records)
     measured, joined = np.concatenate(list(records.y)), _joined(residuals, lags, np.nan)
     return Validation(
         _fit_percent(measured, np.concatenate(predicted)), _fit_percent(measured, np.concatenate(simulated)),
@@ -116,6 +120,20 @@ def _by_name(role: str, data: Any, names: tuple[str, ...]) -> Any:
 
 def _inputs(model: Model, u: Any) -> Any:
     return u if model.n_inputs else None
+
+
+def _responses(model: Model, records: Records) -> list[list[np.ndarray]]:
+    return [*_one_step(model, records), _simulated(model, records)]
+
+
+def _responses_after_delays(model: Model, records: Records) -> list[list[np.ndarray]]:
+    """As in the fit, without the first rows, which answer to inputs from before the record."""
+    ys, us = aligned(records.y, records.u, model.delay.tolist())
+    prompt = as_concrete(Model.unchecked(model.dt, 0 * model.delay, **model.arrays()))
+    if not prompt.P0_diffuse.any():
+        prompt = with_unknown_start(prompt, scaling_of(ys, us, True).y_scale ** 2)
+    blank = np.full((records.lengths[0] - len(ys[0]), model.n_outputs), np.nan)
+    return [[np.vstack([blank, one]) for one in kind] for kind in _responses(prompt, replace(records, y=ys, u=us))]
 
 
 def _one_step(model: Model, records: Records) -> tuple[list[np.ndarray], list[np.ndarray]]:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from canonjax.estimate.delays import first_fitted_row
 from canonjax.estimate.fit import MOST_DIFFUSE_RECORDS, fit
 from canonjax.estimate.identification.screen import Structure
 from canonjax.estimate.identification.selection import Selection
@@ -18,7 +19,6 @@ from canonjax.forms.canonical import free, ljung
 from canonjax.forms.form import Form
 from canonjax.forms.indices import ranked_indices
 from canonjax.forms.layout import layout_of
-from canonjax.kalman.inference import loglik
 from canonjax.model import Model
 from canonjax.parallel import parallel_map
 from canonjax.records import Records
@@ -50,7 +50,12 @@ class Finalists:
                 "likelihood."
             )
         self.refines = selection.is_exact and len(records) <= MOST_DIFFUSE_RECORDS
-        self.left_out = max(best.delay) if self.screen.begins_in_motion(best) else 0
+        self.left_out = first_fitted_row(records.u, best.delay) if any(best.delay) else 0
+        if self.left_out:
+            self.notes.append(
+                f"The first {self.left_out} rows were not fitted, as they answer to inputs from before the record. "
+                "The log-likelihood counts them, with those inputs at their offset."
+            )
 
     @property
     def logliks(self) -> dict[Structure, float]:
@@ -74,11 +79,7 @@ class Finalists:
 
     def _fit(self, structure: Structure) -> Fit:
         """From the screen's estimate, and unless that is exact, from `fit`'s own starts where cheap or in doubt."""
-        ys = (
-            [np.where(np.arange(len(y))[:, None] < self.left_out, np.nan, y) for y in self.records.y]
-            if self.left_out
-            else self.records.y
-        )
+        ys = self.records.y
         options: dict[str, Any] = {"u": self.records.u, "offset": self.wanted.offset, "delay": structure.delay}
         form, init = self._form_and_start(structure)
         cheap = self._is_small(structure)
@@ -87,7 +88,7 @@ class Finalists:
         if not (self.shrinks or self.refines) and (cheap or self.screen.is_rough or self.selection.restricts_noise):
             results.append(fit(ys, form, **options))
         self._each_fit()
-        return max(results, key=lambda one: one.loglik + 1e-2 * one.converged)
+        return max(results, key=lambda one: one.trace.loglik[-1] + 1e-2 * one.converged)
 
     def _form_and_start(self, structure: Structure) -> tuple[Form, Model]:
         order, noise, feedthrough = structure.order, self.wanted.noise, structure.feedthrough
@@ -119,24 +120,12 @@ class Finalists:
             return result
 
     def _as_given(self, result: Fit) -> Fit:
-        """With the user's labels and sampling time, and the likelihood of every row."""
+        """With the user's labels and sampling time."""
         given = self.records
         model = Model.unchecked(given.labels.dt, result.model.delay, **result.model.arrays())
         result = dataclasses.replace(result, model=model)
-        if self.left_out:
-            result = self._with_first_rows(result)
         records = dataclasses.replace(given, y=result.records.y, u=result.records.u)
         return result.with_source(labels=given.labels, records=records)
-
-    def _with_first_rows(self, result: Fit) -> Fit:
-        """What they take from the likelihood goes into `start_cost`, so the criteria stay those of the fitted rows."""
-        self.notes.append(
-            f"The first {self.left_out} rows were not fitted, as the delayed inputs were not resting at their mean "
-            f"before them. The log-likelihood counts them; without them it is {result.loglik:.3f}. The status, the "
-            "trace, the error bars, AIC and BIC are those of the other rows."
-        )
-        whole = np.float64(loglik(result.model, self.records.y, self.records.u))
-        return dataclasses.replace(result, loglik=whole, start_cost=result.start_cost + (result.loglik - whole))
 
 
 def _state_spread(model: Model, u_scale: np.ndarray) -> np.ndarray:
