@@ -66,6 +66,18 @@ def test_step_tests_from_different_levels():
     assert fit.loglik == pytest.approx(cj.loglik(fit.model, ys, us))
 
 
+def test_step_tests_from_different_levels_with_no_process_noise_converge_quickly():
+    """Each record fixes its own first state, which the information must allow for."""
+    rng, pole = np.random.default_rng(0), 0.967
+    us = [rng.uniform(30, 50) + rng.uniform(-10, 10) * (np.arange(N) >= 60) for _ in range(5)]
+    ys = [
+        2 * u[0] + scipy.signal.lfilter([0, 2 * (1 - pole)], [1, -pole], u - u[0]) + rng.normal(0, 0.05, N) for u in us
+    ]
+    fit = cj.fit(ys, FORM, u=us)
+    assert fit.converged and fit.iterations < 50
+    assert fit.model.R[0, 0] == pytest.approx(0.05**2, rel=0.1) and fit.model.Q[0, 0] < 1e-6
+
+
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=3), st.integers(9, 20))
 def test_each_fitted_row_gets_measured_inputs(delay, length):
     times = np.arange(float(length))[:, None]

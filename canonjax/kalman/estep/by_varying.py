@@ -12,14 +12,15 @@ from canonjax.kalman.first_state import FirstState
 from canonjax.kalman.lags import Padded
 from canonjax.kalman.pieces import Feed, scored_from
 from canonjax.kalman.riccati import steady_gain
+from canonjax.kalman.roots import root
 from canonjax.kalman.scan import Sweep, sweep
 from canonjax.kalman.system import Gain, System
-from canonjax.linalg import mm, sandwich
+from canonjax.linalg import mm, ridged, sandwich, solve
 
 
 def expect_from_scan(system: System, data: Padded, informed: bool = False) -> Expectation:
     """It can be differentiated, and batches well."""
-    m, (started, steady) = len(system.H), _started(system)
+    m, (started, steady) = len(system.H), _started(system, informed)
 
     def one_record(z: Array, seen: Array, inside: Array) -> tuple:
         swept = sweep(started, started.P0, z[:, :m], z[:, m:], seen, inside)
@@ -33,7 +34,7 @@ def expect_from_scan(system: System, data: Padded, informed: bool = False) -> Ex
 
 def expect_from_passes(system: System, data: Cut, informed: bool = False) -> Expectation:
     """Quicker on a CPU, above all between rare gaps. Only for use under `small_jit`, as it runs `kernel`s."""
-    (m, n), (started, steady), (room, records, size, p) = system.H.shape, _started(system), data.z.shape
+    (m, n), (started, steady), (room, records, size, p) = system.H.shape, _started(system, informed), data.z.shape
     gatherer = Gatherer(steady.A, data, n + p, informed)
 
     def one_record(sums: Gathered, i: Array) -> tuple[Gathered, tuple]:
@@ -55,9 +56,17 @@ def expect_from_passes(system: System, data: Cut, informed: bool = False) -> Exp
     return _expectation(system, steady, signals, *each)
 
 
-def _started(system: System) -> tuple[System, Gain]:
+def _started(system: System, informed: bool) -> tuple[System, Gain]:
+    """The information is that of a filter near its steady state, so for it a wider P0 is split."""
     steady = steady_gain(system)
-    return system._replace(P0=steady.P) if system.P0 is None else system, steady
+    if system.P0 is None:
+        return system._replace(P0=steady.P), steady
+    if informed and system.widening is None:
+        P0, P = lax.stop_gradient((system.P0, steady.P))
+        half = jnp.nan_to_num(solve(root(ridged(P0 + P, 1e-10)), P0)[0])
+        excess = mm(half.T, half)  # about P0 - P where that is large, and about zero where it is negative
+        system = system._replace(P0=system.P0 - excess, widening=excess)
+    return system, steady
 
 
 def _expectation(
