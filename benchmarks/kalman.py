@@ -6,8 +6,8 @@ Each size is timed from a given P0, and from a diffuse start like a default fit'
 Times are the best of several warm calls; statsmodels keeps its default shortcut for a settled gain. dynamax is jitted,
 and takes no gaps. canonjax copies a settled covariance to every sample only when that array is read, so it is timed
 twice: with every array read, and as the call returns ("unread"). "First call" includes whatever had still to be
-compiled, and "peak" is what NumPy allocated with every array read. The last table has the range of the ratios over each
-kind of record.
+compiled, and "peak" is what NumPy allocated with every array read. The second table has the range of the ratios over
+each kind of record.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from functools import partial
 
 import jax
 import numpy as np
+import scipy.linalg
 from dynamax.linear_gaussian_ssm import inference
 from statsmodels.tsa.statespace import kalman_smoother
 from timing import row, table
@@ -141,6 +142,18 @@ def summarise(ratios):
             row(label, span(by_order, "d"), start, 10 if long else 2, *spans)
 
 
+def through_a_dropout():
+    """A triple integrator and a gap of 1,000 samples in 4,000 call for the square-root form."""
+    print()
+    table("In square-root form: states", "`loglik`", "`kalman_filter`", "`rts_smoother`")
+    for n, m in (3, 1), *SIZES[2:]:
+        model, y = example(n, m, 4000, 0)
+        F = scipy.linalg.block_diag(np.eye(3) + np.eye(3, k=1), 0.5 * np.asarray(model.F)[3:, 3:])
+        model, y[500:1500] = model.replace(F=F), np.nan
+        peers = statsmodels_calls(model, y)
+        row(n, *(f"{timed(peers[name])[1] / timed(partial(read, name, model, y))[1]:.2g}" for name in CALLS))
+
+
 def span(values, style):
     return " to ".join(dict.fromkeys(format(end(values), style) for end in (min, max)))
 
@@ -162,6 +175,7 @@ def main(arguments=()):
         compare(5, 200, 1000, gaps, with_dynamax=False)
         compare(2, 1, 10_000_000, gaps, names=["loglik"], with_peers=False)
     summarise(ratios)
+    through_a_dropout()
 
 
 if __name__ == "__main__":

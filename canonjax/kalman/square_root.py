@@ -16,11 +16,13 @@ import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
-from canonjax.compiling import small_jit
+from canonjax.compiling import compiled
 from canonjax.kalman.branching import seldom
 from canonjax.kalman.faults import NotFinite, require_finite
+from canonjax.kalman.kernel import kernel
 from canonjax.kalman.padding import by_length, segments
 from canonjax.kalman.prior import Start
+from canonjax.kalman.products import BAND
 from canonjax.kalman.roots import root
 from canonjax.kalman.segment import Segment, Solution, filled, filtered, smoothed, without_spare
 from canonjax.kalman.system import System
@@ -80,7 +82,10 @@ def known_or_by_roots(route: Callable, start: Start, y: np.ndarray, u: np.ndarra
     return Solution(loglik[()], x, P, [part[: len(y)] for part in moments])
 
 
-_known_by_roots = small_jit(solution_by_roots, static_argnums=2)
+@compiled(static_argnums=2)
+def _known_by_roots(system: System, data: Segment, wanted: Callable | None) -> Solution:
+    (m, n), solution = system.H.shape, lambda *given: solution_by_roots(*given, wanted)
+    return (kernel(solution, n, m) if n + m <= BAND else solution)(system, data)
 
 
 def _in_blocks(step: Callable, first: Any, samples: tuple[Array, ...]) -> Any:
