@@ -50,7 +50,7 @@ def steady_state(model: Model) -> SteadyState:
     """The stabilising solution of the filter's Riccati equation, and its gains."""
     require_one_model(model)
     system = System.of(model)
-    gain = traced_steady_gain(system) if is_traced(system) else known_steady_gain(system)
+    gain = traced_steady_gain(system) if is_traced(system) else known_steady_gain(system)[0]
     if not is_traced(gain) and (fault := why_not_stabilising(system, gain.A)):
         raise ValueError(fault)
     Sigma_e = symmetric(system.H @ gain.P @ system.H.T + system.noise[model.order :, model.order :])

@@ -72,9 +72,8 @@ def known_start(system: System) -> Start:
     """`with_prior` on the host."""
     settled, doubt = False, None
     if system.P0 is None:
-        gain = known_steady_gain(system)
-        system = system._replace(P0=gain.P)
-        settled = system.widening is None and _is_stable(gain.A)
+        gain, forgets = known_steady_gain(system)
+        system, settled = system._replace(P0=gain.P), forgets and system.widening is None
     elif _is_vague(system):
         whole = system.P0 if system.widening is None else system.P0 + system.widening
         system = system._replace(P0=0 * whole, widening=whole)
@@ -107,17 +106,17 @@ def _is_vague(system: System) -> bool:
     return bool(np.any(((H @ system.P0 * H).sum(1) > 1e5 * noise) & (noise > 0)))
 
 
-def known_steady_gain(system: System) -> Gain:
-    """The steady gain on the host, or a ValueError that says why there is none."""
+def known_steady_gain(system: System) -> tuple[Gain, bool]:
+    """The steady gain on the host and whether its filter is stable, or a ValueError that says why there is none."""
     with jax.core.eval_context(), on_host():
         gain = Gain(*map(np.asarray, _known_steady_gain(system._replace(P0=None, widening=None))))
     n, H = system.order, system.H
     variances = (H @ gain.P * H).sum(1) + np.diagonal(system.noise)[n:]
     if not np.isfinite(gain.logdet) or is_singular(gain.weight, variances).any():
         raise ValueError(why_no_steady_state(system))
-    if not _is_stable(gain.A) and hidden_pole(system) is not None:
+    if not (stable := _is_stable(gain.A)) and hidden_pole(system) is not None:
         raise ValueError(why_no_steady_state(system))
-    return gain
+    return gain, stable
 
 
 def traced_steady_gain(system: System) -> Gain:
