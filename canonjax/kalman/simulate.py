@@ -84,7 +84,7 @@ def _started(model: Model) -> System:
     """The model's system, with P0 filled in."""
     system = parts_of(model).system._replace(widening=None)
     if system.P0 is None and not is_traced(system):
-        return system._replace(P0=known_steady_gain(system).P)
+        return system._replace(P0=known_steady_gain(system)[0].P)
     return with_prior(system)
 
 

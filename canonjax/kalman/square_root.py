@@ -84,7 +84,10 @@ def known_or_by_roots(route: Callable, start: Start, y: np.ndarray, u: np.ndarra
 
 @compiled(static_argnums=2)
 def _known_by_roots(system: System, data: Segment, wanted: Callable | None) -> Solution:
-    (m, n), solution = system.H.shape, lambda *given: solution_by_roots(*given, wanted)
+    def solution(system: System, data: Segment) -> Solution:
+        return solution_by_roots(system, data, wanted)
+
+    m, n = system.H.shape
     return (kernel(solution, n, m) if n + m <= BAND else solution)(system, data)
 
 
