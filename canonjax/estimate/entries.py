@@ -1,5 +1,6 @@
 """A model's entries, with K and Sigma_e, as a differentiable function of a form's parameters."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from canonjax.arrays import Array, namespace
-from canonjax.compiling import compiled
+from canonjax.estimate.hasty import hasty_jit
 from canonjax.forms.layout import Layout
 from canonjax.kalman.riccati import steady_gain
 from canonjax.kalman.system import System, innovation_covariance
@@ -60,7 +61,7 @@ def linearise(layout: Layout, values: np.ndarray, variances: np.ndarray) -> Line
     return jax.tree.map(np.asarray, _linearise(layout, values, variances))
 
 
-@compiled(static_argnums=0)
+@functools.partial(hasty_jit, static_argnums=0)
 def _linearise(layout: Layout, values: Array, variances: Array) -> Linearised:
     def parts(values: Array) -> tuple[tuple[System, Array], tuple[Array, Array]]:
         system = layout.system_of_values(values, variances)

@@ -46,6 +46,17 @@ def fit(
         start = "estimated"
     inits = as_inits(init, None)
     job = job_of(records, form, method, inits, start, offset, delay, optimizer, max_iter, tol, keep_path)
+    return _fitted(job, method, records, inits, progress)
+
+
+def confirm(y: Any, form: Form, *, u: Any, init: Model, offset: bool, delay: Any, max_iter: int | None) -> Fit:
+    """`fit` with a diffuse start, from a model so near the maximum that compilation takes nearly all the time."""
+    records, inits = _concrete(as_records(y, u)), as_inits(init, None)
+    job = job_of(records, form, "em", inits, "diffuse", offset, delay, None, max_iter, None, False)
+    return _fitted(job._replace(method=dataclasses.replace(job.method, is_hasty=True)), "em", records, inits, False)
+
+
+def _fitted(job: Job, method: str, records: Records, inits: list[Model], progress: bool | None) -> Fit:
     if reason := refusal(job, records.y, records.u, records.labels, bool(inits)):
         raise ValueError(reason)
     with on_host(), single_threaded_blas(), progress_bar("fit", None, " rounds", progress) as bar:

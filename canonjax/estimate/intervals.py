@@ -1,5 +1,6 @@
 """What users read from error bars: standard errors, intervals, and the delta method for any function of the model."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -8,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from canonjax.arrays import Array
-from canonjax.compiling import compiled
 from canonjax.estimate.entries import Entries, system_arrays
+from canonjax.estimate.hasty import hasty_jit
 from canonjax.estimate.uncertainty import ErrorBars, stderr_of
 from canonjax.forms.layout import Layout
 from canonjax.kalman.results import Interval, normal_quantile
@@ -129,7 +130,7 @@ def _axes(bars: ErrorBars) -> np.ndarray:
     return np.asarray(bars.axes)
 
 
-@compiled(static_argnums=(0, 1))
+@functools.partial(hasty_jit, static_argnums=(0, 1))
 def _value_and_slopes(layout: Layout, function: Callable, values: Array, model: Model, arguments: tuple) -> tuple:
     def result(values: Array) -> tuple[Array, Array]:
         arrays = model.arrays() | system_arrays(layout.system_of_values(values, jnp.ones(layout.outputs)))

@@ -64,6 +64,7 @@ class Method:
 
     layout: Layout
     keep_path: bool = field(default=False, kw_only=True)
+    is_hasty: bool = field(default=False, kw_only=True)  # whether it is compiled by `hasty_jit`
     default_max_iter: ClassVar[int]
     reaches_maxima: ClassVar[bool] = True  # if not, its starts cannot be compared, and it takes the first that works
     is_thorough: ClassVar[bool] = False  # whether it goes on to further starts after one has converged
@@ -77,6 +78,11 @@ class Method:
     @property
     def is_scouted(self) -> bool:
         """Whether another climb by the E-step's score may find its start."""
+        return False
+
+    @property
+    def takes_few_steps(self) -> bool:
+        """Whether all of them together take far less time than their compilation."""
         return False
 
     @property

@@ -13,6 +13,7 @@ import numpy as np
 
 from canonjax import devices
 from canonjax.compiling import small_jit
+from canonjax.estimate.hasty import hasty_jit
 from canonjax.estimate.method import Limits, Method, State, Steps
 from canonjax.estimate.pool import DevicePool, Pool, concatenate, filled_up, stack, take, zero_rows
 from canonjax.estimate.problem import LADDER, Problem, Route
@@ -164,4 +165,5 @@ def _outcome(chunk: Group, result: tuple[State, Steps], began: float) -> Outcome
 @functools.lru_cache(maxsize=128)
 def _compiled(method: Method, route: Route, assess: bool, width: int) -> Any:
     one = functools.partial(method.assess if assess else method.advance, route)
-    return first_call_alone(small_jit(one if width == 1 else jax.vmap(one, (0, 0, None))))
+    jit = hasty_jit if method.is_hasty else small_jit
+    return first_call_alone(jit(one if width == 1 else jax.vmap(one, (0, 0, None))))

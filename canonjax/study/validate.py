@@ -3,20 +3,21 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
+from scipy.linalg.blas import dtbsv
 
 from canonjax.arrays import as_count
 from canonjax.estimate.result import Fit
 from canonjax.kalman.inference import kalman_filter, rts_smoother
 from canonjax.kalman.observed import checked_records
-from canonjax.kalman.simulate import simulate
 from canonjax.model import Model
 from canonjax.records import Records, driving_inputs, is_frame, is_list_of_records
 from canonjax.study.residuals import ResidualTest, input_test, ljung_box
+from canonjax.systems.concrete import as_concrete
 from canonjax.tabulate import Table, as_html, as_text
 
 MOST_LAGS = 1000
+_BAND_VALUES = 1 << 16
 _VAGUE = 10  # times the least variance of an output's predictions
 
 
@@ -136,19 +137,29 @@ def _one_step(model: Model, records: Records) -> tuple[list[np.ndarray], list[np
 def _simulated(model: Model, records: Records) -> list[np.ndarray]:
     """The response to the inputs, without noise, from the smoother's estimate of each record's first state."""
     states = rts_smoother(model, records.y, _inputs(model, records.u)).mean
-    quiet = {name: np.zeros_like(array) for name, array in model.arrays().items() if name in ("Q", "R", "S")}
-    arrays, key = model.arrays() | quiet | {"P0": quiet["Q"]}, jax.random.key(0)
+    model = as_concrete(model)
 
+    @np.errstate(over="ignore", invalid="ignore")
     def response(x0: np.ndarray, u: np.ndarray) -> np.ndarray:
-        started = Model.unchecked(model.dt, model.delay, **arrays | {"x0": x0})
-        try:
-            return np.asarray(simulate(started, len(u), key=key, u=_inputs(model, u)).y)
-        except ValueError:
-            if np.abs(np.linalg.eigvals(model.F)).max() <= 1:
-                raise
-            return np.full((len(u), model.n_outputs), np.inf)  # an unstable model overflows
+        u = driving_inputs(u, model.u_offset, model.delay)
+        y = _states(model.F, x0, u @ model.B.T) @ model.H.T + u @ model.D.T + model.y_offset
+        return y if np.isfinite(y).all() else np.full_like(y, np.inf)  # an unstable model overflows
 
     return [response(np.asarray(x)[0], u) for x, u in zip(states, records.u, strict=True)]
+
+
+def _states(F: np.ndarray, x0: np.ndarray, pushes: np.ndarray) -> np.ndarray:
+    """x[k + 1] = F x[k] + pushes[k], as a banded system: BLAS takes it step by step, and nothing is compiled."""
+    n, x = len(F), np.vstack([x0, pushes[:-1]])
+    rows, columns = np.indices(F.shape)
+    block = np.zeros((n, 2 * n))
+    block[columns, n + rows - columns] = -F
+    size = max(_BAND_VALUES // block.size, 1)
+    band = np.tile(block, (min(size + 1, len(x)), 1)).T
+    for first in range(0, len(x) - 1, size):
+        piece = x[first : first + size + 1]
+        piece.flat = dtbsv(2 * n - 1, band[:, : piece.size], piece.ravel(), lower=True, diag=True)
+    return x
 
 
 def _against_inputs(model: Model, records: Records, residuals: np.ndarray, lags: int) -> ResidualTest:

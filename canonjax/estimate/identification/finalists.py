@@ -1,13 +1,14 @@
 """Maximum-likelihood fits of the few structures that the screen could not rule out."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from canonjax.estimate.fit import MOST_DIFFUSE_RECORDS, fit
+from canonjax.estimate.fit import MOST_DIFFUSE_RECORDS, confirm, fit
 from canonjax.estimate.identification.screen import Structure
 from canonjax.estimate.identification.selection import Selection
 from canonjax.estimate.identification.shrinkage import FEW_VALUES, prior_around
@@ -82,10 +83,11 @@ class Finalists:
         options: dict[str, Any] = {"u": self.records.u, "offset": self.wanted.offset, "delay": structure.delay}
         form, init = self._form_and_start(structure)
         cheap = self._is_small(structure)
-        options |= {"progress": False, "max_iter": None if cheap else _MOST_ITERATIONS}
-        results = [fit(ys, form, init=init, **options)]
+        options["max_iter"] = None if cheap else _MOST_ITERATIONS
+        climb = functools.partial(fit, progress=False)
+        results = [(confirm if self.refines and not self.shrinks else climb)(ys, form, init=init, **options)]
         if not (self.shrinks or self.refines) and (cheap or self.screen.is_rough or self.selection.restricts_noise):
-            results.append(fit(ys, form, **options))
+            results.append(climb(ys, form, **options))
         self._each_fit()
         return max(results, key=lambda one: one.loglik + 1e-2 * one.converged)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.lags import Padded
@@ -52,6 +53,11 @@ class Cut(NamedTuple):
     @property
     def samples(self) -> Array:
         return self.lengths.sum().astype(float)
+
+    @property
+    def bits(self) -> Array:
+        """Enough for any of the lengths. For one piece that is a plain number, as differentiation needs."""
+        return self.size.bit_length() if len(self.z) == 1 else 64 - lax.clz(self.lengths.max().astype(jnp.int64))
 
     def counts(self, piece: Array) -> Array:
         """Of each record's samples in it."""

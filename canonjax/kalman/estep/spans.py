@@ -9,7 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from canonjax.arrays import Array
+from canonjax.kalman.kernel import row
 from canonjax.linalg import mm, sandwich, symmetric
+
+_MOST_BITS = 40  # of a length
 
 
 class Span(NamedTuple):
@@ -24,32 +27,40 @@ class Span(NamedTuple):
 
 
 class Halving(NamedTuple):
-    """A record's spans, from the shortest up."""
+    """A record's spans, one for each bit of its length."""
 
     sample: Span
     halves: Span
-    odd: Array
+    length: Array
+    bits: Array  # how many of them may be set
     W: Array  # of the whole record
 
     @classmethod
-    def of(cls, sample: Span, length: Array, longest: int) -> "Halving":
-        def doubled(half: Span, odd: Array) -> tuple[Span, Span]:
-            return half.then(half).then(sample.only_if(odd)), half
+    def of(cls, sample: Span, length: Array, bits: Array) -> "Halving":
+        def doubled(turn: Array, state: tuple[Span, Span]) -> tuple[Span, Span]:
+            (half, halves), bit = state, bits - 1 - turn
+            halves = Span(*(lax.dynamic_update_index_in_dim(*pair, bit, 0) for pair in zip(halves, half, strict=True)))
+            return half.then(half).then(sample.only_if(_is_set(length, bit))), halves
 
-        odd = (length >> jnp.arange(longest.bit_length())[::-1]) % 2 == 1
-        whole, halves = lax.scan(doubled, sample.only_if(False), odd)
-        return cls(sample, halves, odd, symmetric(whole.W))
+        room = jnp.zeros((_MOST_BITS, *sample.W.shape))
+        whole, halves = lax.fori_loop(0, bits, doubled, (sample.only_if(False), Span(room, room)))
+        return cls(sample, halves, length, bits, symmetric(whole.W))
 
     def uncertainty(self, cov: Array) -> Array:
         """The sum over the samples of what [r; x] varies with a first state of this covariance, less r's own W."""
 
-        def halved(carry: tuple, level: tuple[Span, Array]) -> tuple[tuple, None]:
-            (ends, count, total), (half, odd) = carry, level
+        def halved(bit: Array, state: tuple) -> tuple:
+            (ends, count, total), odd = state, _is_set(self.length, bit)
+            half = Span(*(row(part, bit) for part in self.halves))
             ends, last = _cut(ends, count, mm(half.power, half.power), self.sample.only_if(odd))
-            return (sum(_cut(ends, count, half.power, half)), 2 * count, total + odd * last), None
+            return sum(_cut(ends, count, half.power, half)), 2 * count, total + odd * last
 
         ends = jnp.pad(cov, (len(cov), 0))
-        return lax.scan(halved, (ends, 1.0, 0 * ends), (self.halves, self.odd), reverse=True)[0][-1]
+        return lax.fori_loop(0, self.bits, halved, (ends, 1.0, 0 * ends))[-1]
+
+
+def _is_set(length: Array, bit: Array) -> Array:
+    return (length >> bit) & 1 == 1
 
 
 def _cut(ends: Array, count: Array, earlier: Array, later: Span) -> tuple[Array, Array]:
