@@ -1,5 +1,6 @@
 """The command line."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -9,12 +10,14 @@ from canonjax.cli.process import INTERRUPTED, exit_soon_after_interrupt, keep_co
 from canonjax.tabulate import printable
 
 _CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # importing and tracing make many objects, and little garbage
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. Without `argv` it is the program, and Ctrl-C ends the process."""
     if argv is None:
         exit_soon_after_interrupt()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         return _run(sys.argv[1:] if argv is None else list(argv))
     except KeyboardInterrupt:
@@ -33,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         if argv is None:
             _abandon_unwritable_output()
+            gc.freeze()  # or Python would search all of JAX for garbage as it exits
 
 
 def _run(argv: list[str]) -> int:

@@ -1,13 +1,14 @@
 """The error bars of a fit, from the Gauss-Newton information of its own records, which holds under feedback too."""
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from canonjax.arrays import Array
-from canonjax.compiling import compiled
 from canonjax.devices import on_host
+from canonjax.estimate.effort import hasty_jit
 from canonjax.estimate.entries import Linearised, entry_shapes, linearise
 from canonjax.estimate.pool import stack, take
 from canonjax.estimate.problem import Problem, Route
@@ -103,7 +104,7 @@ def quick_information(layout: Layout, point: Linearised, problem: Problem) -> np
     return matrix if truncation < 1e-12 and rounding < 1e-6 and np.isfinite(matrix).all() else None
 
 
-@compiled(static_argnums=0)
+@functools.partial(hasty_jit, static_argnums=0)
 def _from_lags(route: Route, system: System, directions: System, records: Any) -> tuple[Array, Array, Array]:
     expected = route.expect(system, records, None)
     return information(system, expected, directions), expected.truncation, expected.rounding

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from canonjax.arrays import Array
+from canonjax.estimate.effort import hasty_jit
 from canonjax.estimate.entries import Entries, system_arrays
-from canonjax.estimate.hasty import hasty_jit
 from canonjax.estimate.uncertainty import ErrorBars, stderr_of
 from canonjax.forms.layout import Layout
 from canonjax.kalman.results import Interval, normal_quantile

@@ -13,7 +13,7 @@ import numpy as np
 
 from canonjax import devices
 from canonjax.compiling import small_jit
-from canonjax.estimate.hasty import hasty_jit
+from canonjax.estimate.effort import hasty_jit, lean_jit
 from canonjax.estimate.method import Limits, Method, State, Steps
 from canonjax.estimate.pool import DevicePool, Pool, concatenate, filled_up, stack, take, zero_rows
 from canonjax.estimate.problem import LADDER, Problem, Route
@@ -22,6 +22,7 @@ from canonjax.estimate.survey import stacked_data
 from canonjax.parallel import cores, first_call_alone, overlapped
 
 _HOST_WIDTH = 16
+_MANY_STATES = 8
 _WIDEST = 8192
 # A round on an accelerator takes about as long as this many runs take on one core.
 _RUNS_A_CORE = 16
@@ -165,5 +166,6 @@ def _outcome(chunk: Group, result: tuple[State, Steps], began: float) -> Outcome
 @functools.lru_cache(maxsize=128)
 def _compiled(method: Method, route: Route, assess: bool, width: int) -> Any:
     one = functools.partial(method.assess if assess else method.advance, route)
-    jit = hasty_jit if method.is_hasty else small_jit
+    lean = width == 1 and method.is_thorough and method.layout.form.order >= _MANY_STATES
+    jit = hasty_jit if method.is_hasty else lean_jit if lean else small_jit
     return first_call_alone(jit(one if width == 1 else jax.vmap(one, (0, 0, None))))

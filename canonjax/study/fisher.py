@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
-from canonjax.compiling import compiled
+from canonjax.estimate.effort import lean_jit
 from canonjax.estimate.entries import Linearised
 from canonjax.estimate.sensitivity import gain_slopes, inner, record_information
 from canonjax.kalman.system import System, predict
@@ -76,7 +76,7 @@ def _of_noise(system: System, directions: System, steps: int) -> np.ndarray:
     return np.asarray(total + total.T) / 2
 
 
-@compiled()
+@lean_jit
 def _look_ahead(system: System, P: Array, W: Array, length: Array) -> tuple[Array, Array, Array]:
     """P after a piece, and W (how much later innovations see of a state) before it and after each of its samples."""
 
@@ -92,7 +92,7 @@ def _look_ahead(system: System, P: Array, W: Array, length: Array) -> tuple[Arra
     return P, *lax.scan(backward, W, samples, reverse=True)
 
 
-@compiled()
+@lean_jit
 def _piece(system: System, directions: System, state: tuple, later: Array, length: Array) -> tuple[tuple, Array]:
     """The predicted state x has covariance X, and its slopes d_x[k+1] = A d_x + G x + d_K e have C = E[d_x x']."""
     F, H, d_F, d_H = system.F, system.H, directions.F, directions.H

@@ -22,7 +22,7 @@ from canonjax.kalman.estep.expectation import (
 from canonjax.kalman.estep.power_sums import Gatherer
 from canonjax.kalman.estep.spans import Halving, Span
 from canonjax.kalman.first_state import widen
-from canonjax.kalman.kernel import row
+from canonjax.kalman.kernel import kernel, row
 from canonjax.kalman.riccati import steady_gain
 from canonjax.kalman.system import Gain, System
 from canonjax.linalg import long_recurrence, mm, mv, sandwich
@@ -57,21 +57,21 @@ def expect_from_filter(system: System, data: Cut, informed: bool = False) -> Exp
 def _there_and_back(system: System, gain: Gain, data: Cut, x0: Array, take: Callable, kept: Any) -> tuple[Array, Any]:
     """The first states' adjoints, and what `take(kept, rows [r, x, u, e], counts)` has kept of the pieces."""
     H, A, pull = system.H, gain.A, mm(system.H.T, gain.weight)
+    steps = jax.vmap(long_recurrence, (None, 0, 0))
+    steps = steps if data.is_whole else kernel(steps, len(A), 0)
 
-    @jax.vmap
     def filtered(z: Array, x: Array) -> tuple[Array, Array, Array]:
-        u = z[:, len(H) :]
-        target = z[:, : len(H)] - u @ system.D.T
+        u = z[..., len(H) :]
+        target = z[..., : len(H)] - u @ system.D.T
         drive = u @ system.B.T + target @ gain.K.T
-        x = long_recurrence(A, x, drive)
-        return x, target, mv(A, x[-1]) + drive[-1]
+        x = steps(A, x, drive)
+        return x, target, mv(A, x[:, -1]) + drive[:, -1]
 
-    @jax.vmap
-    def smoothed(z: Array, count: Array, x: Array, target: Array, r: Array) -> tuple[Array, Array]:
-        x = jnp.where(jnp.arange(len(z))[:, None] < count, x, 0.0)
+    def smoothed(z: Array, counts: Array, x: Array, target: Array, r: Array) -> tuple[Array, Array]:
+        x = jnp.where((jnp.arange(data.size) < counts[:, None])[..., None], x, 0.0)
         e = target - x @ H.T
-        r = long_recurrence(A.T, r, (e @ pull.T)[::-1])[::-1]
-        return r[0] @ A + pull @ e[0], jnp.hstack([r, x, z[:, len(H) :], e])
+        r = steps(A.T, r, (e @ pull.T)[:, ::-1])[:, ::-1]
+        return r[:, 0] @ A + e[:, 0] @ pull.T, jnp.dstack([r, x, z[..., len(H) :], e])
 
     def there(piece: Array, firsts: Array) -> Array:
         return firsts.at[piece + 1].set(filtered(row(data.z, piece), row(firsts, piece))[2])

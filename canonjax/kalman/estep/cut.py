@@ -55,9 +55,14 @@ class Cut(NamedTuple):
         return self.lengths.sum().astype(float)
 
     @property
+    def is_whole(self) -> bool:
+        """Whether it is one piece, as `of` makes it."""
+        return isinstance(self.used, int)
+
+    @property
     def bits(self) -> Array:
-        """Enough for any of the lengths. For one piece that is a plain number, as differentiation needs."""
-        return self.size.bit_length() if len(self.z) == 1 else 64 - lax.clz(self.lengths.max().astype(jnp.int64))
+        """Enough for any of the lengths. For whole records that is a plain number, as differentiation needs."""
+        return self.size.bit_length() if self.is_whole else 64 - lax.clz(self.lengths.max().astype(jnp.int64))
 
     def counts(self, piece: Array) -> Array:
         """Of each record's samples in it."""
