@@ -65,7 +65,7 @@ def _is_set(length: Array, bit: Array) -> Array:
 
 def _cut(ends: Array, count: Array, earlier: Array, later: Span) -> tuple[Array, Array]:
     """`ends` sums the moments of [last r; first x] over `count` like spans. This gives those of their two parts."""
-    unit, zero = jnp.eye(len(earlier)), jnp.zeros_like(earlier)
-    first = sandwich(jnp.block([[later.power.T, -mm(later.W, earlier)], [zero, unit]]), ends)
-    second = sandwich(jnp.block([[unit, zero], [zero, earlier]]), ends)
-    return first - count * jnp.pad(later.W, (0, len(earlier))), second
+    n, back = len(earlier), jnp.hstack([later.power.T, -mm(later.W, earlier)])
+    r, x = mm(back, ends), mm(earlier, ends[n:])  # where the parts meet, each times the ends
+    first = jnp.block([[mm(r, back.T) - count * later.W, r[:, n:]], [r[:, n:].T, ends[n:, n:]]])
+    return first, jnp.block([[ends[:n, :n], x[:, :n].T], [x[:, :n], mm(x[:, n:], earlier.T)]])
