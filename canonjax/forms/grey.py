@@ -104,18 +104,20 @@ def discretize(model: Model, dt: float) -> Model:
 def _integrate(A: Any, B: Any, density: Any, dt: Any) -> tuple[Any, Any, Any]:
     """Taylor series over a tiny step, then doubling. Van Loan's block exponential overflows on stiff systems."""
     step = dt / 2.0**_SQUARINGS
-    growth, held, Q = jnp.zeros_like(A), jnp.zeros_like(B), jnp.zeros_like(density)
-    for order in range(_TERMS, 0, -1):
-        growth = (A + A @ growth) * step / order
-        held = (B + A @ held) * step / order
-        Q = (density + A @ Q + Q @ A.T) * step / order
+    n, rates, density = len(A), jnp.hstack([A, B]), symmetric(density)
 
-    def double(_: Any, parts: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
-        growth, held, Q = parts  # growth is F - I, which keeps its digits
-        return 2 * growth + growth @ growth, 2 * held + growth @ held, Q + sandwich(jnp.eye(len(A)) + growth, Q)
+    def add_term(turn: Any, parts: tuple[Any, Any]) -> tuple[Any, Any]:
+        change, Q = parts  # change is [F - I, B], which keeps its digits
+        share, moved = step / (_TERMS - turn), A @ Q
+        return (rates + A @ change) * share, (density + moved + moved.T) * share
 
-    growth, held, Q = jax.lax.fori_loop(0, _SQUARINGS, double, (growth, held, Q))
-    return jnp.eye(len(A)) + growth, held, symmetric(Q)
+    def double(_: Any, parts: tuple[Any, Any]) -> tuple[Any, Any]:
+        change, Q = parts
+        return 2 * change + change[:, :n] @ change, Q + sandwich(jnp.eye(n) + change[:, :n], Q)
+
+    parts = jax.lax.fori_loop(0, _TERMS, add_term, (jnp.zeros_like(rates), jnp.zeros_like(density)))
+    change, Q = jax.lax.fori_loop(0, _SQUARINGS, double, parts)
+    return jnp.eye(n) + change[:, :n], change[:, n:], symmetric(Q)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from statsmodels.stats.diagnostic import acorr_ljungbox
 
 import canonjax as cj
 from canonjax.study.residuals import input_test, ljung_box
+from canonjax.study.validate import _states
 
 
 def percent(y, modelled):
@@ -105,6 +106,14 @@ def test_a_fits_channels_are_never_taken_for_each_other():
     np.testing.assert_allclose(cj.validate(fit, y, swapped).prediction_fit, cj.validate(TRUTH, y, u).prediction_fit)
     with pytest.raises(ValueError, match="u has the columns"):
         cj.validate(fit, y, swapped.set_axis(["pump b", "Pump A"], axis=1))
+
+
+@given(st.integers(0, 2**32), st.sampled_from([1, 3, 40, 200]), st.integers(1, 70))
+def test_the_simulated_states_match_scipy_across_pieces(seed, n, steps):
+    rng = np.random.default_rng(seed)
+    F, x0, pushes = rng.standard_normal((n, n)) / (2 * n**0.5), rng.standard_normal(n), rng.standard_normal((steps, n))
+    expected = scipy.signal.dlsim((F, np.eye(n), np.eye(n), 0 * F, 1), pushes, x0=x0)[2]
+    np.testing.assert_allclose(_states(F, x0, pushes), expected, atol=1e-10 * np.abs(expected).max())
 
 
 def test_what_cannot_be_measured_is_said():
