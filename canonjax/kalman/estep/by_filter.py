@@ -33,7 +33,7 @@ def expect_from_filter(system: System, data: Cut, informed: bool = False) -> Exp
     gatherer = Gatherer(gain.A, data, n + data.z.shape[-1], informed)
 
     def first_state(r: Array, length: Array) -> tuple:
-        spans = Halving.of(Span(gain.A, sandwich(H.T, gain.weight)), length, data.bits)
+        spans = Halving.of(Span(gain.A, sandwich(H.T, gain.weight)), length, data.bits, len(data.z) * data.size)
         first = widen(r[None], spans.W, steady_widening(system, gain))
         return spans.uncertainty(first.cov), first, first.slope
 

@@ -12,8 +12,6 @@ from canonjax.arrays import Array
 from canonjax.kalman.kernel import row
 from canonjax.linalg import mm, sandwich, symmetric
 
-_MOST_BITS = 40  # of a length
-
 
 class Span(NamedTuple):
     power: Array  # A to the span's length
@@ -36,13 +34,13 @@ class Halving(NamedTuple):
     W: Array  # of the whole record
 
     @classmethod
-    def of(cls, sample: Span, length: Array, bits: Array) -> "Halving":
+    def of(cls, sample: Span, length: Array, bits: Array, longest: int) -> "Halving":
         def doubled(turn: Array, state: tuple[Span, Span]) -> tuple[Span, Span]:
             (half, halves), bit = state, bits - 1 - turn
             halves = Span(*(lax.dynamic_update_index_in_dim(*pair, bit, 0) for pair in zip(halves, half, strict=True)))
             return half.then(half).then(sample.only_if(_is_set(length, bit))), halves
 
-        room = jnp.zeros((_MOST_BITS, *sample.W.shape))
+        room = jnp.zeros((longest.bit_length(), *sample.W.shape))
         whole, halves = lax.fori_loop(0, bits, doubled, (sample.only_if(False), Span(room, room)))
         return cls(sample, halves, length, bits, symmetric(whole.W))
 
