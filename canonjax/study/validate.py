@@ -158,7 +158,7 @@ def _states(F: np.ndarray, x0: np.ndarray, pushes: np.ndarray) -> np.ndarray:
     band = np.tile(block, (min(size + 1, len(x)), 1)).T
     for first in range(0, len(x) - 1, size):
         piece = x[first : first + size + 1]
-        piece.flat = dtbsv(2 * n - 1, band[:, : piece.size], piece.ravel(), lower=True, diag=True)
+        piece.flat[:] = dtbsv(2 * n - 1, band[:, : piece.size], piece.ravel(), lower=True, diag=True)
     return x
 
 
