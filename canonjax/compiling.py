@@ -20,16 +20,25 @@ _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
+# With this XLA calls Eigen for each small product, at 0.3 microseconds a call, instead of writing code for it.
+_BY_EIGEN = {"xla_cpu_multi_thread_eigen": True}
 
 
-def small_jit(function: Callable, **options: Any) -> Callable:
-    """Only for functions that are never called under another JAX transformation."""
+def small_jit(function: Callable, changes: dict[str, Any] | None = None, **options: Any) -> Callable:
+    """Only for functions that are never called under another JAX transformation. `changes` are to XLA's options."""
 
     @functools.cache
     def jitted(backend: str) -> Callable:
-        return jax.jit(function, compiler_options=_accepted_options(backend), **options)
+        usual = _accepted_options(backend)
+        return jax.jit(function, compiler_options=usual and usual | (changes or {}), **options)
 
     return functools.wraps(function)(lambda *arguments: jitted(platform())(*arguments))
+
+
+# From about 8 states on, the code for products takes over a third of the compilation and saves a tenth of the run.
+lean_jit = functools.partial(small_jit, changes=_BY_EIGEN)
+# For a program that hardly runs: it compiles in a third of the time or less, and runs a third as fast.
+hasty_jit = functools.partial(small_jit, changes=_BY_EIGEN | {"xla_backend_optimization_level": 0})
 
 
 def compiled(**options: Any) -> Callable[[Callable], Callable]:

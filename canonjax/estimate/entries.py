@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from canonjax.arrays import Array, namespace
-from canonjax.estimate.effort import hasty_jit
+from canonjax.compiling import hasty_jit
 from canonjax.forms.layout import Layout
 from canonjax.kalman.riccati import steady_gain
 from canonjax.kalman.system import System, innovation_covariance

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from canonjax.arrays import Array
+from canonjax.compiling import hasty_jit
 from canonjax.devices import on_host
 from canonjax.estimate.delays import fitted_part
-from canonjax.estimate.effort import hasty_jit
 from canonjax.estimate.entries import Linearised, entry_shapes, linearise
 from canonjax.estimate.pool import stack, take
 from canonjax.estimate.problem import Problem, Route

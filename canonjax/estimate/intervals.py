@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from canonjax.arrays import Array
-from canonjax.estimate.effort import hasty_jit
+from canonjax.compiling import hasty_jit
 from canonjax.estimate.entries import Entries, system_arrays
 from canonjax.estimate.uncertainty import ErrorBars, stderr_of
 from canonjax.forms.layout import Layout

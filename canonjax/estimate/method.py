@@ -81,11 +81,6 @@ class Method:
         return False
 
     @property
-    def takes_few_steps(self) -> bool:
-        """Whether all of them together take far less time than their compilation."""
-        return False
-
-    @property
     def differentiates(self) -> bool:
         """Whether it takes the gradient of the E-step's log-likelihood."""
         return False

@@ -23,7 +23,6 @@ LADDER = (64, 256, 1024, 4096)
 # Past the first, a rung repays its compilation where the records have this many samples for each lag.
 _SAMPLES_A_LAG = 16
 _LONG = 4096  # samples
-_BRIEF = 1 << 15  # samples times states and channels
 # So many records gain by pieces as short as they are and, if complete, by sharing their varying gains in one scan.
 _MANY_RECORDS = 8
 
@@ -113,10 +112,6 @@ class Problem:
     @_remembered
     def is_weakly_predictable(self) -> bool:
         return bool(weakly_predictable(self.summary.sums, self.summary.samples, len(self.variances)))
-
-    def is_brief(self, states: int) -> bool:
-        """Whether the steady filter's E-step takes under a millisecond or so, by code that is free of the lengths."""
-        return len(self.ys) < _MANY_RECORDS and len(self.ys) * max(self.lengths) * (states + len(self.units)) <= _BRIEF
 
     def route(self, lags: float) -> Route:
         """The cheapest route for a filter that forgets within `lags`."""

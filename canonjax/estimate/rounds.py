@@ -12,8 +12,7 @@ import jax
 import numpy as np
 
 from canonjax import devices
-from canonjax.compiling import small_jit
-from canonjax.estimate.effort import hasty_jit, lean_jit
+from canonjax.compiling import hasty_jit, lean_jit, small_jit
 from canonjax.estimate.method import Limits, Method, State, Steps
 from canonjax.estimate.pool import DevicePool, Pool, concatenate, filled_up, stack, take, zero_rows
 from canonjax.estimate.problem import LADDER, Problem, Route

@@ -34,8 +34,6 @@ class Runs:
         self.history = History(count, 2 * method.round_length)
         self._slots = self.owners * at_once + np.arange(count) % starts % at_once
         self._rounds = Rounds(method, problems, limits, len(problems) * at_once, batched, accelerator)
-        # Most short records need the filter for some start, and a lone one cannot repay the lag sums' compilation too.
-        self._spares_compilation = not batched and method.takes_few_steps and method.layout.start != "estimated"
         self._routes: dict[Route, int] = {}
         self._route, self._returns, self._reflections = np.zeros((3, count), int)
         self.lags = np.zeros(count)  # the memory that a run is known to need
@@ -95,7 +93,7 @@ class Runs:
     def _suited(self, route: Route, problem: Problem) -> Route:
         """An estimated P0 may fall below the steady P, which the steady filter cannot follow."""
         method, varies = self.method, self.method.layout.start == "estimated"
-        if not route.is_exact and not (self._spares_compilation and problem.is_brief(method.layout.form.order)):
+        if not route.is_exact:
             return route
         return problem.exact_route(method.blank_state.point.system, varies, method.differentiates)
 

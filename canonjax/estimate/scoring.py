@@ -25,7 +25,6 @@ from canonjax.estimate.objective import (
     divide,
     expect_at,
     fault,
-    is_costly,
     log_prior,
     score,
 )
@@ -68,10 +67,6 @@ class Scoring(Method):
     @property
     def is_scouted(self) -> bool:
         return True
-
-    @property
-    def takes_few_steps(self) -> bool:
-        return not is_costly(self.layout)
 
     @property
     def round_length(self) -> int:

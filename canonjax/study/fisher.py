@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
-from canonjax.estimate.effort import lean_jit
+from canonjax.compiling import lean_jit
 from canonjax.estimate.entries import Linearised
 from canonjax.estimate.sensitivity import gain_slopes, inner, record_information
 from canonjax.kalman.system import System, predict

@@ -1,5 +1,3 @@
-import itertools
-
 import jax
 import numpy as np
 import pytest
@@ -23,27 +21,21 @@ def compiled():
 
 
 @pytest.mark.parametrize(
-    ("zeros", "gaps", "start", "lengths"),
-    [
-        ([-0.3], 0, "auto", (11_000, 15_000, 25_000)),
-        ([-0.3], 0.1, "auto", (150, 300, 700, 1500, 50_000)),
-        ([-0.3, 0.9, 0.9999], 0, "auto", (150, 700, 5000, 10_000)),
-        ([0.9999], 0, "estimated", (150, 300, 700, 1500, 4000)),
-    ],
-    ids=["lag sums", "gaps", "short records of any memory", "estimated start"],
+    ("zero", "gaps", "start", "longest"),
+    [(-0.3, 0, "auto", 20_000), (-0.3, 0.1, "auto", 50_000), (0.9999, 0, "auto", 4000), (0.9999, 0, "estimated", 4000)],
+    ids=["lag sums", "gaps", "long memory", "estimated start"],
 )
-def test_a_new_length_compiles_nothing(compiled, zeros, gaps, start, lengths):
+def test_a_new_length_compiles_nothing(compiled, zero, gaps, start, longest):
+    """From 4,096 samples on, a long memory first tries more lags, which is a route of its own."""
     form = cj.forms.ljung([1], noise="innovations", prior={"F[0,0]": (0.5, 1.23)})  # no other test has compiled it
-    rng, counts = np.random.default_rng(0), []
-    for zero, N in itertools.product(zeros, lengths):
-        truth = cj.Model(0.5, 1, (0.5 - zero) ** 2, 1, S=0.5 - zero)
+    truth, rng, counts = cj.Model(0.5, 1, (0.5 - zero) ** 2, 1, S=0.5 - zero), np.random.default_rng(0), []
+    for N in (150, 300, 700, 1500, longest):
         y = scipy.signal.lfilter([1, -zero], [1, -0.5], rng.standard_normal(N))
         y[rng.random(N) < gaps] = np.nan
         compiled.clear()
         fit = cj.fit(y, form, init=truth, start=start, offset=False, max_iter=0)
-        by_fit = len(compiled)
         assert np.isfinite(fit.stderr.F).all()
-        counts.append(by_fit if lengths[0] == N else len(compiled))  # a remembered start has error bars of its own
+        counts.append(len(compiled))
         assert fit.loglik == pytest.approx(cj.loglik(fit.model, y), rel=1e-9)
     assert counts[0] and not any(counts[1:]), counts
 

@@ -125,7 +125,7 @@ def test_a_batch_equals_its_single_fits_and_a_bad_run_spoils_no_other():
 
 def test_a_new_record_length_compiles_nothing(fit, caplog):
     with jax.log_compiles():
-        cj.fit(record(5, 3777), FORM)
+        cj.fit(record(5, 7777), FORM)
     assert "Compiling" not in caplog.text
 
 
