@@ -1,9 +1,13 @@
 """Starting points for forms whose basis no formula gives."""
 
+import functools
 import itertools
 
+import jax
 import numpy as np
 
+from canonjax.compiling import hasty_jit
+from canonjax.devices import on_host
 from canonjax.estimate.realization import Realization
 from canonjax.estimate.regularised import finite_or_identity
 from canonjax.forms.layout import Layout
@@ -13,6 +17,7 @@ from canonjax.systems.concrete import as_concrete
 from canonjax.systems.similarity import scaled_condition
 
 _POLE_STEPS = 15
+_NUDGE = 1e-6
 
 
 def custom_basis(layout: Layout, found: Realization) -> np.ndarray:
@@ -102,8 +107,34 @@ def _state_scales(layout: Layout, units: np.ndarray) -> np.ndarray:
     return np.where(sizes[:, :n] > 0, sizes[:, :n], np.where(driven > 0, driven, 1.0))
 
 
-def scattered_guesses(layout: Layout, values: np.ndarray, variant: int) -> np.ndarray:
-    """The values, with a physical form's first guesses scaled at random, more widely for later variants."""
+def scattered_guesses(layout: Layout, values: np.ndarray, variant: int, Sigma_e: np.ndarray) -> np.ndarray:
+    """The values, with a physical form's first guesses scaled at random, more widely for later variants.
+
+    Odd variants also give the noise the size of Sigma_e. Far too much of it draws the dynamics to a plateau.
+    """
     count = len(layout.own)
-    values[:, :count] *= np.exp(min(0.3 * variant, 1.2) * np.random.default_rng(variant).standard_normal(count))
+    changes = min(0.3 * variant, 1.2) * np.random.default_rng(variant).standard_normal(count)
+    if variant % 2 and layout.form.positive:
+        direction, variances = _noise_at_guesses(layout)
+        excess = np.nan_to_num(np.log(variances / np.diagonal(Sigma_e, 0, 1, 2)), posinf=0, neginf=0)
+        changes = changes - excess.mean(1, keepdims=True) * direction
+    values[:, :count] *= np.exp(changes)
     return values
+
+
+@functools.lru_cache(maxsize=64)
+def _noise_at_guesses(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """The change of the logarithms that scales the noise alone by e, and roughly the innovations' variances."""
+    n, own = layout.form.order, len(layout.own)
+    guesses = np.pad(list(layout.own.values()), (0, len(layout.names) - own))
+    nudged = guesses * (1 + _NUDGE * np.eye(own + 1, len(guesses)) * np.append(layout.is_logarithm, False)[:, None])
+    with on_host():
+        systems = hasty_jit(jax.vmap(layout.system_of_values, (0, None)))(nudged, np.ones(layout.outputs))
+    theta, noise = np.asarray(systems.theta), np.asarray(systems.noise)
+    variances = np.diagonal(noise, 0, 1, 2)
+    sizes = np.hstack([variances, theta.reshape(own + 1, -1)])
+    slopes = np.nan_to_num(np.log(sizes[:-1] / sizes[-1]), posinf=0, neginf=0) / _NUDGE
+    slopes = slopes[:, : len(noise[0])] * (np.abs(slopes[:, len(noise[0]) :]) < 1e-6).all(1, keepdims=True)
+    rows = [theta[-1, n:, :n] @ np.linalg.matrix_power(theta[-1, :n, :n], k) for k in range(n)]
+    driven = np.mean([(row @ noise[-1, :n, :n] * row).sum(1) for row in rows], 0)
+    return np.linalg.pinv(slopes, 1e-4).sum(0), variances[-1, n:] + driven

@@ -150,7 +150,7 @@ def _group_starts(
         noise = matched_noise(layout, theta, taps / units[:, None, None, :m], noise)
     shift = _level_to_inputs(theta, units, n) if layout.drift else np.zeros((count, 0))
     values = layout.values_of(System(theta, noise, np.zeros((count, n)), state_cov, None))
-    values = scattered_guesses(layout, values, recipe.horizon)
+    values = scattered_guesses(layout, values, recipe.horizon, Sigma_e)
     values[:, : shift.shape[1]] = shift
     return values
 

@@ -21,7 +21,7 @@ from canonjax.model import Model
 
 STARTS = ("steady", "stationary", "diffuse", "estimated")
 _DIFFUSE = 1e4
-_LEAST_LOGARITHM = -250
+_DEEPEST_FALL = 100  # of a positive parameter's logarithm from its first guess
 
 
 @dataclass(frozen=True)
@@ -204,7 +204,8 @@ class Layout:
             return own
         # No step may end where the slopes underflow, as it could never return.
         xp, logarithms = namespace(own), own * self.is_logarithm
-        return xp.where(self.is_logarithm, xp.exp(xp.where(logarithms > _LEAST_LOGARITHM, logarithms, np.nan)), own)
+        least = np.log(np.where(self.is_logarithm, list(self.own.values()), 1.0)) - _DEEPEST_FALL
+        return xp.where(self.is_logarithm, xp.exp(xp.where(logarithms > least, logarithms, np.nan)), own)
 
     def _innovation_columns(self, stacked: Array) -> Array:
         return jnp.vstack([stacked[: self.form.order], jnp.eye(self.outputs)])

@@ -29,8 +29,8 @@ from canonjax.kalman.system import System
 
 # An innovation's standard deviation is rounding if it is below this share of what was cancelled to find it.
 _ROUNDING = 1e-12
-# The share added to each variance. It keeps the roots regular, without which they have no slope where noise is zero.
-_RIDGE = 1e-13
+# Where noise is zero a root has no slope, so it gets this share of each standard deviation, or this much at least.
+_RIDGE, _LEAST_RIDGE = 1e-15, 1e-50
 
 
 class _Belief(NamedTuple):
@@ -100,7 +100,12 @@ def _in_blocks(step: Callable, first: Any, samples: tuple[Array, ...]) -> Any:
 
 
 def _regular_root(cov: Array) -> Array:
-    return root(cov + jnp.diag(_RIDGE * lax.stop_gradient(cov.diagonal()) + 1e-100))
+    """`root`, with a ridge in its empty columns that carries the slope in the directions without noise."""
+    factor = root(cov)
+    empty, rest = ~factor.any(0), cov - factor @ factor.T
+    ridge = _RIDGE * jnp.sqrt(jnp.abs(lax.stop_gradient(cov.diagonal()))) + _LEAST_RIDGE
+    spare = jnp.diag(ridge) + (rest - lax.stop_gradient(rest)) / (2 * ridge)
+    return factor + jnp.where(empty & empty[:, None], spare, 0.0)
 
 
 def _first_root(system: System) -> Array:
@@ -116,9 +121,8 @@ def _filter_step(system: System, noise_root: Array, wanted: Callable | None, now
     joint = _joint(system, noise_root, predicted, u, wanted is filtered)
     expected = joint.mean[n : n + m]
     largest = jnp.maximum(now.largest, jnp.where(seen, jnp.abs(expected - y), 0.0))
-    cancelled = largest + jnp.abs(joint.root[n : n + m]).max(1)
-    least = jnp.maximum(_ROUNDING * cancelled, jnp.sqrt(10 * _RIDGE * system.noise.diagonal()[n:]))
-    joint, loglik = _measured(joint, y, seen, n, least)
+    cancelled = largest + jnp.abs(system.H) @ jnp.abs(predicted.root).max(1) + jnp.abs(noise_root[n:]).max(1)
+    joint, loglik = _measured(joint, y, seen, n, _ROUNDING * cancelled + _LEAST_RIDGE / _ROUNDING)
     following = _Running(_Belief(joint.mean[:n], _squared(joint.root[:n])), now.loglik + loglik, largest)
     following = jax.tree.map(functools.partial(jnp.where, inside), following, now)
     if wanted is not filtered:

@@ -13,8 +13,8 @@ import numpy as np
 from canonjax.arrays import Array, namespace
 
 # Up to these factors a log-likelihood errs by about 1e-5 nat, and a covariance by about 1e-5 of itself.
-_MOST_FOR_LOGLIK, _MOST_FOR_MOMENTS, _MOST_WITH_SKEW = 1e10, 1e8, 1e9
-_MOST_IN_ONE_SAMPLE = 1e8
+# Pairs are of the swing and of the loss within one sample.
+_MOST_FOR_LOGLIK, _MOST_FOR_MOMENTS, _MOST_WITH_SKEW = (1e10, 1e9), (1e8, 1e8), 1e9
 EXTREMES = 3  # for each output
 
 
@@ -28,7 +28,7 @@ def extremes_at(variances: Array, precisions: Array, seen: Array, unsteady: Arra
     A sample is `unsteady` if it is the first, has a gap or follows one. A rise elsewhere is only that from a small P0.
     """
     counted = jnp.where(seen & unsteady, variances, 0.0)
-    return jnp.stack([counted, jnp.abs(1 / variances), counted * precisions])
+    return jnp.stack([counted, jnp.abs(seen / jnp.where(seen, variances, 1.0)), counted * precisions])
 
 
 def skew_at(P: Array, W: Array) -> Array:
@@ -41,8 +41,8 @@ def is_too_skewed(extremes: Array, skew: Array) -> Array:
 
 def nan_if_lost(extremes: Array, wanted: Callable | None, skew: Array = 0.0) -> Array:
     """Otherwise zero: it is to be added to the log-likelihood."""
-    swung = _swing(extremes) > (_MOST_FOR_MOMENTS if wanted else _MOST_FOR_LOGLIK)
-    lost = swung | (extremes[2].max() > _MOST_IN_ONE_SAMPLE) | is_too_skewed(extremes, skew)
+    over_time, at_once = _MOST_FOR_MOMENTS if wanted else _MOST_FOR_LOGLIK
+    lost = (_swing(extremes) > over_time) | (extremes[2].max() > at_once) | is_too_skewed(extremes, skew)
     return namespace(lost).where(lost, np.nan, 0.0)
 
 

@@ -86,7 +86,9 @@ def _loglik_and_autodiff(loglik: Callable, system: System, *data: Array) -> Arra
 
 
 def _loglik_by_scan(system: System, data: Segment) -> Array:
-    return run_forward(system, data, SEQUENTIAL)[1].loglik
+    """For second derivatives, which the roots lack where noise is zero. They are NaN where three digits are not left."""
+    ending = run_forward(system, data, SEQUENTIAL)[1]
+    return ending.loglik * (1 + nan_if_lost(ending.extremes / 10, None))
 
 
 def _loglik_by_roots(system: System, data: Segment) -> Array:
