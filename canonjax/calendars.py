@@ -56,8 +56,10 @@ def from_local_calendar(times: pd.DatetimeIndex) -> np.ndarray:
         return np.zeros(1, dtype=int)
     moves = clock_changes((times - times[0]).total_seconds().to_numpy())
     if not local and (times.tzinfo is not None or moves.any()):
-        for lead in (0, -DAY, DAY):  # Monday midnight in Berlin is Sunday in UTC
-            found = calendar_unit(times.tz_localize(None) - (moves + lead).astype("timedelta64[s]"))
-            if found and found[0] is not pd.offsets.Day:
+        wall = times.tz_localize(None) - moves.astype("timedelta64[s]")
+        for lead in (0, -DAY if wall[0].hour >= 10 else DAY):  # Monday midnight in Berlin is Sunday in UTC
+            unit, _ = calendar_unit(wall - np.timedelta64(lead, "s")) or (pd.offsets.Day, None)
+            # Sunday to Thursday is a working week too: only a change of the clocks shows that UTC is not its clock.
+            if unit is not pd.offsets.Day and (unit is not pd.offsets.BDay or not lead or moves.any()):
                 return moves + lead
     return moves

@@ -188,6 +188,9 @@ def test_hold_keeps_plain_labels_and_resample_refuses_text():
 def test_a_local_calendar_is_kept_in_utc(zone, hour, step, dt):
     index = pd.date_range(f"2010-03-01 {hour}:00", periods=61, freq=step, tz=zone).tz_convert("UTC")
     records = as_records(series(index[:59].delete(4)))
+    if (zone, hour, step) == ("Japan", 0, "B"):  # Sunday to Thursday in UTC, with no change of the clocks to tell by
+        assert records.labels.dt == 86400 and list(records.index[0]) == list(pd.date_range(index[0], index[58]))
+        return
     assert records.labels.dt == dt and np.flatnonzero(np.isnan(records.y[0])).tolist() == [4]
     assert list(records.index[0].delete(4)) == list(index[:59].delete(4))
     assert abs(future_index(records.index[0], 2) - index[59:]).max() <= pd.Timedelta(hours=0 if step == "D" else 1)
@@ -207,3 +210,13 @@ def test_odd_steps_are_no_change_of_the_clocks(hours):
     index = pd.date_range("2024-03-25", periods=9, freq=f"{hours}h", tz="UTC")
     for kept in ([0, 1], [0, 1, 2], [0, 1, 2, 4, 5, 8]):
         assert as_records(series(pd.Index(list(index[kept])))).labels.dt == 3600 * hours
+
+
+@pytest.mark.parametrize("hour", [0, 8, 14, 23])
+@pytest.mark.parametrize("week", ["Sun Mon Tue Wed Thu", "Tue Wed Thu Fri Sat"])
+def test_another_working_week_keeps_its_days(week, hour):
+    index = pd.Index(list(pd.bdate_range("2024-01-02", periods=30, freq="C", weekmask=week, tz="UTC")))
+    index += pd.Timedelta(hours=hour)
+    records = as_records(series(index))
+    assert records.labels.dt == 86400 and list(records.index[0]) == list(pd.date_range(index[0], index[-1]))
+    assert list(records.index[0][~np.isnan(records.y[0][:, 0])]) == list(index)
