@@ -9,7 +9,7 @@ import pandas as pd
 
 from canonjax.io.cells import decimal_mark, is_ambiguous, is_missing, is_value
 from canonjax.io.fields import parse_rows, split_fields, usual_width
-from canonjax.io.layout import HEAD, Sheet, check_shape, check_size, find_layout, gives_units, is_footer
+from canonjax.io.layout import HEAD, Sheet, check_shape, check_size, find_layout, is_footer, surely_gives_units
 
 _REMARK = r"(?:#(?!N/?A\b|[A-Z/0]+[!?])|%|//|```)"
 _SKIPPED = re.compile(rf"\n(?=[ \n#%/`]) *(?:{_REMARK}[^\n]*)?(?=\n)")
@@ -121,6 +121,7 @@ def _separator(lines: list[str], decimal: str | None) -> str:
 
 
 def _clean(rows: list[list[str]]) -> int:
+    rows = [[re.sub(r"^(\d\d?)\. (\d\d?)\. (?=\d{4})", r"\1.\2.", cell) for cell in row] for row in rows]  # 31. 1. 2024
     return sum(len(row) > 1 and all(is_value(cell) or is_missing(cell) for cell in row) for row in rows)
 
 
@@ -129,7 +130,7 @@ def _names_in_remark(text: str, first_row: int, separator: str, width: int) -> l
     above = text.split("\n", first_row - 1)[:-1] if first_row > 1 else []
     remarks = [line.strip() for line in above if line.strip()][-2:]
     *upper, last = [_remark_as_names(line, separator, width) for line in remarks] or [[]]
-    return upper[0] if last and any(upper) and gives_units(upper[0], last) else last
+    return upper[0] if last and any(upper) and surely_gives_units(upper[0], last) else last
 
 
 def _remark_as_names(remark: str, separator: str, width: int) -> list[str]:

@@ -8,15 +8,23 @@ import numpy as np
 import pandas as pd
 
 from canonjax.io.cells import is_missing, is_value
+from canonjax.io.dates import DATE_OR_TIME
 
 HEAD = 300  # the layout is judged from this many rows at the top
 MAX_BYTES, MAX_COLUMNS, MAX_CELLS = 2**30, 5_000, 100_000_000
+_SYMBOL = r"[numkMGhcµ]?(s|m|g|A|V|W|N|J|K|Pa|Hz|l|L|bar|Wh|Nm|mol|rad)[23²³]?"
 _UNITS = re.compile(
-    r"[\[(].*[\])]|.*[°%/].*|-|[numkMGhcµ]?(s|m|g|A|V|W|N|J|K|Pa|Hz|l|L|bar|Wh|Nm|mol|rad)[23²³]?|"
+    rf"[\[(].*[\])]|.*[°%/].*|-|{_SYMBOL}|"
     r"(?i:secs?|seconds|min|h|hours|days?|units?|deg ?[cfk]?|c|f|rpm|ppm|psi|db|volts?|percent|ts|rn|avg|smp|y{2,4}.*)"
 )
-_QUANTITY = re.compile(r"(?!wt|vol\b|rel\b|deg)([^\W\d_]+\d*)[\s_\[(°%]", re.I)  # as in "flow l/min" or "valve%"
-_TIME = re.compile(r"(time|timestamp|date|datetime|zeit|datum|t(?!/[hd]))(?![a-z])", re.I)
+_NO_NAME = re.compile(rf"[\[(].*[\])]|[°%].*|{_SYMBOL}/({_SYMBOL}|min|h|d)")
+# "flow l/min" and "Q (l/min)" are names. Any word will not do: "cu ft/s" and "mass%" are units.
+_QUANTITY = re.compile(
+    r"(?i:(in|out)?flow|speed|temp(erature)?|valve|level|pressure|power|pump|heater|humidity|rate|load)\d*[\s_\[(°%].*|"
+    rf"(?!{_SYMBOL}\b)\w[\w ]*[\[(][^\[(]*[°%/][^\])]*[\])]"
+)
+_TIME = re.compile(r"(?i:(time|zeit)(?![a-z]).*)|t( ?[\[(/_]\(?(m?s|sec|min)[\])]?)?")
+_TIME_UNIT = re.compile(r"[\[(]?(m?s|secs?|seconds|min|h|hours|utc|[ymdh]{2,4}[-/.:][-/.: ymdhs]+)[\])]?", re.I)
 _SPOILT = re.compile(r"#[A-Z/0]+[!?]|[^\d:=]*\d+[.,]\d+\D*")  # a spreadsheet's error, or a number with a word
 _FOOTER = re.compile(r"(grand )?(totals?|summe?|mean|average|avg|min|max|std|count|end)\b.*", re.I)
 
@@ -48,7 +56,7 @@ def find_layout(head: list[list[str]], rows: np.ndarray, header: int | None) -> 
     columns = _value_columns(head)
     if header is None:
         start = _first_data(head, columns)
-        named = _names_row(head[:start], columns)
+        named = _names_row(head[:start], columns, _rises(head[start:]))
     else:
         start = int(np.searchsorted(rows, header, side="right"))
         named = start - 1 if header else None
@@ -111,33 +119,42 @@ def _numbers_the_columns(head: list[list[str]]) -> bool:
     return counting and len(first) > 1 and bool(below) and not any(cell.lstrip("-").isdigit() for cell in below)
 
 
-def _names_row(above: list[list[str]], columns: list[int]) -> int | None:
+def _names_row(above: list[list[str]], columns: list[int], rising: bool = True) -> int | None:
     """The last row that has a name for most columns, unless it gives the units of names above it."""
     full = [
         i for i, row in enumerate(above) if sum(map(bool, row)) > len(columns) / 2 or (row[:1] == [""] and any(row))
     ]
-    while len(full) > 1 and gives_units(above[full[-2]], above[full[-1]]):
+    while len(full) > 1 and _gives_units(above[full[-2]], above[full[-1]], rising):
         full.pop()
     return full[-1] if full else None
 
 
-def gives_units(names: list[str], row: list[str]) -> bool:
+def surely_gives_units(names: list[str], row: list[str]) -> bool:
+    """For comments, where any remark of as many words may stand above names such as V and A."""
+    return _gives_units(names, row, True) and bool(_TIME.fullmatch(names[0]) or any(map(_NO_NAME.fullmatch, row)))
+
+
+def _gives_units(names: list[str], row: list[str], rising: bool) -> bool:
     """Names such as V and A look like units, and many units are unknown here. The time's name tells them apart."""
+    if row[0] == "-" and len(names) == len(row) and all(names[1:]) and not any(map(is_value, row)):
+        return True
     if sum(map(bool, names)) < sum(map(bool, row)):
         return False
     if names[0] in ("TIMESTAMP", "TS") and not row[0]:  # Campbell's loggers add a row of Avg, Max, Tot, ...
         return True
-    if _TIME.match(names[0]) and not any(map(is_value, names)):
-        return _is_units(row) or _is_unit(row[0])
-    return _is_units(row) and not _TIME.match(row[0])
+    timed = re.search("time|date|zeit|datum|stamp|^t$", names[0], re.I) and not any(map(DATE_OR_TIME.fullmatch, names))
+    if timed:
+        return _is_units(row) or bool(_TIME_UNIT.fullmatch(row[0]) and " " not in names[0] and ":" not in names[0])
+    plain = any(_NO_NAME.fullmatch(cell) or (cell[1:].isalpha() and _UNITS.fullmatch(cell)) for cell in row[1:])
+    return _is_units(row) and (plain or not rising or not _TIME.fullmatch(row[0]))
+
+
+def _rises(data: list[list[str]]) -> bool:
+    """Whether the first column may be a time: `t` also stands for tonnes."""
+    return not (np.diff(pd.to_numeric([row[0].replace(",", ".") for row in data if row], errors="coerce")) < 0).any()
 
 
 def _is_units(row: list[str]) -> bool:
     cells = [cell for cell in row if cell]
-    return 2 * sum(map(_is_unit, cells)) > len(cells) and not any(map(is_value, cells))
-
-
-def _is_unit(cell: str) -> bool:
-    if (word := _QUANTITY.match(cell)) and not _UNITS.fullmatch(word[1]):
-        return False
-    return bool(_UNITS.fullmatch(cell)) and (cell == "-" or not is_missing(cell))
+    units = [cell for cell in cells if _UNITS.fullmatch(cell) and not _QUANTITY.fullmatch(cell)]
+    return 2 * sum(cell == "-" or not is_missing(cell) for cell in units) > len(cells) and not any(map(is_value, cells))

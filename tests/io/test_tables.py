@@ -276,8 +276,37 @@ def test_a_comment_in_a_single_column_is_no_gap_and_rows_keep_their_numbers(read
         ("TOA5,Mast,CR1000", "TIMESTAMP,wind,gust", "TS,meters/second,degrees\n,WVc,Max"),
         ("", "coal,water,heat", "t/h,wt%,deg C/min"),
         ("", "rate,damp,load", "kg m/s,% RH,mg N/l"),
+        ("", "k,flow,salt", "-,cu ft/s,mass%"),
+        ("", "light,oil,oxygen", "umol m-2/s,gal (US)/min,at%"),
+        ("", "when,flow,valve", "date,l/min,%"),
+        ("", "when,pressure,speed", "date,kPa,rpm"),
+        ("", "when,pressure,speed", "time,kPa,rpm"),
+        ("", "k,coal,ash", "-,t,t"),
+        ("", "date,coal,ash", "UTC,t,t"),
+        ("", "coal,flow,valve", "t,l/min,%"),
+        ("", "stamp,voltage,current", "time,V,A"),
+        ("Plant,North,Run A", "time,Zulauf l/min,Ventil %", ""),
+        ("Time series,North,Run A", "time,flow l/min,valve %", ""),
+        ("Time series,North,Run A", "day,rain,flow", ""),
     ],
 )
 def test_names_are_told_from_titles_and_units(read, above, names, below):
     table = read(f"{above}\n{names}\n{below}\n0,1.5,2\n1,2.5,3\n")
     assert list(table.columns) == names.split(",") and len(table) == 2
+
+
+def test_tonnes_are_no_time(read):
+    assert list(read("mass,force,length\nt,N,m\n3,1.5,2\n1,2.5,3\n").columns) == ["mass", "force", "length"]
+
+
+def test_a_remark_above_names_that_look_like_units(read):
+    assert list(read("# Motor test\n# V A\n1.5 2\n2.5 3\n").columns) == ["V", "A"]
+
+
+def test_blanks_in_a_date_do_not_part_a_table_of_tabs(read):
+    table = read("Rig 7\nDatum\ty\n30. 1. 2024\t1.5\n31. 1. 2024\t2.5\n")
+    assert table.to_dict("list") == {"Datum": list(pd.date_range("2024-01-30", periods=2)), "y": [1.5, 2.5]}
+
+
+def test_units_under_a_header_whose_first_name_is_blank(read):
+    assert list(read(",flow,valve\n-,l/min,%\n0,1.5,2\n1,2.5,3\n").columns) == ["column 1", "flow", "valve"]
