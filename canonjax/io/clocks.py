@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -31,10 +32,13 @@ def bare_name(name: str) -> str:
     return re.sub(r"\s*[\[(].*[\])]$", "", plain_name(name))
 
 
-def find_clock(table: pd.DataFrame, columns: list[int], guess: bool) -> tuple[list[int], list[int]]:
+def find_clock(
+    table: pd.DataFrame, columns: list[int], guess: bool, averaged: bool = False
+) -> tuple[list[int], list[int]]:
     """Among `columns`: those that together give the time, and all that look like a time or a count.
 
     With `guess`, the rest will be fitted, so a first column that may or may not be the time is an error.
+    Rows that will be `averaged` may share a date.
     """
     columns = [j for j in columns if table.iloc[:, j].notna().any()]
     dates, durations, numbers = ([j for j in columns if _kind(table.iloc[:, j]) in kind] for kind in ("M", "m", "iuf"))
@@ -48,25 +52,49 @@ def find_clock(table: pd.DataFrame, columns: list[int], guess: bool) -> tuple[li
     by_worth = sorted(named + counters, key=lambda j: (not _SURE.fullmatch(names[j]), _counts_rows(table.iloc[:, j])))
     if dates:
         clock = dates[:1] + (durations[:1] if are_whole_days(table.iloc[:, dates[0]]) else [])
-    elif "year" in _parts(table, parts) or (parts and not durations and not any(map(_SURE.fullmatch, names.values()))):
-        clock = parts
+    elif parts:
+        calendar = _with_hour(table, parts, durations + numbers)
+        times = _times(table, calendar)
+        rivals = [j for j in durations + by_worth if j not in calendar and _rises(_times(table, [j]))]
+        rivals += [j for j in durations + named if j not in calendar and names.get(j) not in _CALENDAR]
+        clock = rivals[:1] if rivals and not _shows_more(times, table, rivals[:1]) else calendar
+        # A year and its month that are named in full give way only where they fail, and never to a count of rows.
+        spelled = "year" in names.values() and {"month", "quarter"} & set(names.values())
+        if spelled and (averaged or _grid_size(times) or _only_counts(table, clock[0])):
+            clock = calendar
     else:
         clock = (durations + by_worth)[:1] or (_first_as_clock(table, guess) if 0 in numbers else [])
+        if clock and names.get(clock[0]) in _CALENDAR and not averaged and not _rises(_times(table, clock)):
+            finer = [j for j in by_worth if j in named and _rises(_times(table, [j])) and not _only_counts(table, j)]
+            clock = finer[:1] or clock
     if len(clock) == 1:
-        days = table.iloc[:, clock[0]]
-        clock += [j for j in numbers if j not in clock and date_with_hour(days, table.iloc[:, j]) is not None][:1]
+        clock = _with_hour(table, clock, numbers)
     spare = [j for j in numbers if names[j] in _CALENDAR] + parts if clock else []
     return clock, dates + durations + named + counters + spare
 
 
-def check_no_clock_is_missed(table: pd.DataFrame, columns: list[int], clock: list[int]) -> None:
+def with_better_clock(table: pd.DataFrame, name: str, parse: Callable[[], pd.Series]) -> pd.DataFrame:
+    """The table with a column of text parsed as times, if it lacks them. 20240131_0001 may be a mere label."""
+    columns, j = list(range(table.shape[1])), list(table.columns).index(name)
+    clock, named = find_clock(table, columns, False)[0], bool(_SURE.fullmatch(bare_name(name)))
+    try:
+        parsed = table.assign(**{name: parse()})
+    except ValueError:
+        if named and not clock:
+            raise
+        return table
+    found = find_clock(parsed, columns, False)[0]
+    times = _times(parsed, found)
+    better = _shows_more(times, table, clock) if clock else named or 2 * times.nunique() > len(table)
+    return parsed if j in found and better else table
+
+
+def check_no_clock_is_missed(table: pd.DataFrame, columns: list[int]) -> None:
     """To take the rows as they are would hide the gaps that a time in an unknown spelling shows."""
-    if len(clock) > 1 or any(_kind(table.iloc[:, j]) not in "iuf" or not _counts_rows(table.iloc[:, j]) for j in clock):
-        return
     for j in columns:
         cells = table.iloc[:200, j].dropna()
         if _kind(cells) == "O" and 2 * cells.nunique() > len(table.iloc[:200]):
-            sign = r"\d" if _SURE.fullmatch(bare_name(table.columns[j])) and not clock else _TIMELIKE
+            sign = r"\d" if _SURE.fullmatch(bare_name(table.columns[j])) else _TIMELIKE
             if cells.astype(str).str.contains(sign).all():
                 raise ValueError(
                     f"column {j + 1} seems to hold times, but {str(cells.iloc[0])[:40]!r} cannot be read as one: "
@@ -80,11 +108,11 @@ def read_clock(table: pd.DataFrame, columns: list[int]) -> pd.Index:
     name, kinds = str(parts[0].name), "".join(map(_kind, parts))
     if sorted(kinds) == ["M", "m"]:
         return pd.Index(parts[0] + parts[1], name=name)
-    if len(parts) == 2 and (stamps := date_with_hour(*parts)) is not None:
-        return pd.Index(stamps, name=name)
     if len(found := _parts(table, columns)) == len(parts):
         times = from_parts({part: table.iloc[:, j] for part, j in found.items()})
         return pd.Index(times, name="date" if "year" in found else "time")
+    if len(parts) > 1 and (stamps := date_with_hour(_days(table, columns[:-1]), parts[-1])) is not None:
+        return pd.Index(stamps, name="date" if len(parts) > 2 else name)
     if len(parts) > 1 or kinds not in "Mmiuf":
         shown = ", ".join(f"{part.name} (such as {part.iloc[0]!r})" for part in parts)
         raise ValueError(f"time: expected a column of dates or numbers, or a date and a time of day; found {shown}")
@@ -93,6 +121,56 @@ def read_clock(table: pd.DataFrame, columns: list[int]) -> pd.Index:
 
 def _parts(table: pd.DataFrame, columns: list[int]) -> dict[str, int]:
     return find_parts(table, {j: bare_name(table.columns[j]) for j in columns})
+
+
+def _days(table: pd.DataFrame, columns: list[int]) -> pd.Series:
+    found = _parts(table, columns)
+    return from_parts({part: table.iloc[:, j] for part, j in found.items()}) if found else table.iloc[:, columns[0]]
+
+
+def _with_hour(table: pd.DataFrame, clock: list[int], others: list[int]) -> list[int]:
+    days = _days(table, clock)
+    return clock + [j for j in others if j not in clock and date_with_hour(days, table.iloc[:, j]) is not None][:1]
+
+
+def _times(table: pd.DataFrame, clock: list[int]) -> pd.Index:
+    """The times that a possible clock gives: none if it cannot be read."""
+    try:
+        return read_clock(table.dropna(subset=table.columns[clock]), clock) if clock else pd.Index([])
+    except ValueError:
+        return pd.Index([])
+
+
+def _rises(times: pd.Index) -> bool:
+    return len(times) > 1 and times.is_monotonic_increasing and times.is_unique
+
+
+def _grid_size(times: pd.Index) -> int:
+    """Zero for times that are not regular in either direction."""
+    try:
+        return len(regular_grid(times[::-1] if times.is_monotonic_decreasing else times)) if len(times) else 0
+    except ValueError:
+        return 0
+
+
+def _shows_more(times: pd.Index, table: pd.DataFrame, clock: list[int]) -> bool:
+    """Whether the times show gaps, or an order, that `clock` hides. Rising dates, or a rising `t`, stand anyway."""
+    own = _times(table, clock)
+    if not _rises(own):
+        return _rises(times) or bool(_grid_size(times))
+    if own.dtype.kind == "M" or (own.dtype.kind != "m" and _is_named_time(table.columns[clock[0]])):
+        return False
+    size = _grid_size(times)
+    return size > (_grid_size(own) or np.inf) or (size > 0 and times.is_monotonic_decreasing)
+
+
+def _is_named_time(name: str) -> bool:
+    return bare_name(name) == "t" or bool(_SURE.fullmatch(bare_name(name)))
+
+
+def _only_counts(table: pd.DataFrame, j: int) -> bool:
+    column = table.iloc[:, j]
+    return _kind(column) in "iuf" and bool((_steps(column) == 1).all()) and not _is_named_time(table.columns[j])
 
 
 def _first_as_clock(table: pd.DataFrame, guess: bool) -> list[int]:

@@ -36,6 +36,7 @@ _RESPELLINGS: dict[str, Any] = {
     r"(:\d\d:\d\d):(\d{3})$": r"\1.\2",  # 23:30:00:250
     r"^\w{3} (\w{3}) +(\d\d?) (\d\d:\d\d:\d\d(?: [A-Z]+)?) (\d{4})$": r"\2 \1 \4 \3",  # Wed Jan 31 23:30:00 2024
     r"^(\d{4}) ([A-Z][a-z]{2})$": r"\2 \1",  # 2024 Jan
+    r"^([12]\d{3})-?W([0-4]\d|5[0-3])$": lambda week: _monday(int(week[1]), int(week[2])),  # 2024-W05
     rf"(?<=:\d\d) ({'|'.join(_OFFSETS)})$": lambda zone: f"{_OFFSETS[zone[1]]:+03}:00",
     rf"\b({'|'.join(_GERMAN)})\b": lambda month: _GERMAN[month[1]],
 }
@@ -64,6 +65,11 @@ def parse_times(cells: pd.Series, dayfirst: bool | None, locate: Locate) -> pd.S
         row = times.isna().idxmax()
         raise ValueError(f"{locate(row)}: found {cells[row][:40]!r}, expected a valid date or time like the others")
     return times
+
+
+def _monday(year: int, week: int) -> str:
+    start = pd.Timestamp(year, 1, 4)  # by ISO 8601, the first week holds 4 January
+    return f"{start + pd.Timedelta(days=7 * (week - 1) - start.day_of_week):%Y-%m-%d}"
 
 
 def _durations(cells: pd.Series) -> pd.Series:

@@ -15,7 +15,11 @@ _SPELLINGS = (*_DATES, "hhmm", "hh.mm", "hhmmss")
 _SURE = ("YYYYMMDD", "YYYYMMDDhhmm", "YYYYMMDDhhmmss")
 _LIKELY = ("YYYYMM", "YYYY.MM", "YYYYMMDDhh")
 _DATED = re.compile("date|datum|day|month|period")
-_PLAIN = re.compile(r"(?<![a-z])([mnuμ]?s|sec|second|min|minute|h|k|n|sample|step|count|tick|scan|record)s?(?![a-z])")
+_TIMED = re.compile(r"time|zeit|date|datum|day|week|month|quarter|period|clock|utc|^t$|^column \d+$")
+_PLAIN = re.compile(
+    r"(?<![a-z])([mnuμ]?s|sec|second|min|minute|h|k|n|milli|micro|elapsed|sample|step|count|tick|scan|record|index|"
+    r"frame|cycle)s?(?![a-z])"
+)
 
 
 def decoded(column: pd.Series, name: str) -> pd.Series:
@@ -43,11 +47,14 @@ def find_spelling(column: pd.Series, name: str) -> tuple[str, pd.Series, bool] |
     possible = [spelling for spelling in _SPELLINGS if _unpacked(sample, spelling) is not None]
     readings = {spelling: times for spelling in possible if (times := _unpacked(column, spelling)) is not None}
     stated = [spelling for spelling in readings if spelling.lower() in re.findall("[a-z.]+", name)]
-    dated = bool(_DATED.search(name))
-    carries = {} if _PLAIN.search(name) else {key: _carries(column, times) for key, times in readings.items()}
+    dated, plain = bool(_DATED.search(name)), bool(_PLAIN.search(name))
+    carries = {} if plain else {key: _carries(column, times) for key, times in readings.items()}
+    if not _TIMED.search(name):  # a count may skip anywhere, so it takes whole years and several carries
+        carries = {key: count for key, count in carries.items() if "YYYY" in key and count > 1}
     shown = sorted(filter(carries.get, carries), key=lambda spelling: -carries[spelling])
-    usual = [spelling for spelling in readings if spelling in _SURE + _LIKELY * dated]
-    if dated and not stated + shown + usual and column.diff().nunique() > 1 and column.diff().abs().max() > 50:
+    usual = [spelling for spelling in readings if spelling in (_SURE[:1] if plain else _SURE) + _LIKELY * dated]
+    leaps = column.diff().abs()
+    if dated and not plain and not stated + shown + usual and leaps.nunique() > 1 and leaps.max() > 50:
         rising = [key for key, times in readings.items() if key in _DATES and times.is_monotonic_increasing]
         rising.sort(key=lambda key: readings[key].iloc[-1] - readings[key].iloc[0])
         usual = rising[:1]  # each new month falls in a gap

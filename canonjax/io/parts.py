@@ -2,37 +2,41 @@
 
 import re
 
+import numpy as np
 import pandas as pd
 
 from canonjax.io.packed import decoded, past_midnight, time_of_day
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-# Each part's names, and the parts that it may follow. Alone, "min" or "mm" is more likely a signal.
+# Each part's sure names, those that a signal may have too, and the parts that it may follow.
 _PARTS = {
-    "year": ("year|yr|yy|yyyy|jahr|année|año|anno", ()),
-    "quarter": ("quarter|qtr|quartal", ("year",)),
-    "month": ("month|mon?|mm|monat|mois|mese?", ("year", "quarter")),
-    "day": ("day|dy|dd|tag|jour|d[ií]a|giorno", ("month",)),
-    "yearday": ("doy|yday|day.?of.?year|day|julian.?day", ("year", "quarter")),
-    "week": ("week|wk|woche|kw", ("year", "quarter")),
-    "hour": ("hour|hr|hh|stunde|heure|h?ora", ("day", "yearday", None)),
-    "minute": ("minute|min|mn|mm", ("hour",)),
-    "second": ("second|sec|ss|sekunde", ("minute",)),
+    "year": ("year|yr|yy|yyyy|jahr|année|año|anno", "", (None,)),
+    "quarter": ("quarter|qtr|quartal", "", ("year",)),
+    "month": ("month|monat|mois|mese?", "mon?|mm", ("year", "quarter")),
+    "day": ("day|tag|jour|d[ií]a|giorno", "dy|dd", ("month",)),
+    "yearday": ("", "doy|yday|day.?of.?year|day|julian.?day", ("year", "quarter")),
+    "week": ("", "week|wk|woche|kw", ("year", "quarter")),
+    "hour": ("hour|stunde|heure|h?ora", "hr|hh", ("day", "yearday", None)),
+    "minute": ("minute", "min|mn|mm", ("hour",)),
+    "second": ("second|sekunde", "sec|ss", ("minute",)),
 }
-_HOUR = re.compile(rf"({_PARTS['hour'][0]}|time|zeit|uhrzeit|hhmm(ss)?)( ?[\[(](h.*|utc)[\])])?")
+_HOUR = re.compile(rf"({_PARTS['hour'][0]}|hr|hh|time|zeit|uhrzeit|hhmm(ss)?)( ?[\[(](h.*|utc)[\])])?")
 
 
 def find_parts(table: pd.DataFrame, names: dict[int, str]) -> dict[str, int]:
     """The columns, by their parts, of a year with what follows it, or of an hour with its minute."""
+    names = {j: name for j, name in names.items() if name and not _is_measured(name, set(names.values()))}
     found: dict[str, int] = {}
-    for part, (pattern, follows) in _PARTS.items():
-        if not follows or next(reversed(found), None) in follows:
-            for j in [j for j in names if re.fullmatch(pattern, names[j]) and j not in found.values()]:
-                # Where the earlier parts tell the rows apart, a day of the year or a "min" is what was measured.
-                needed = not found or table.iloc[:, list(found.values())].duplicated().any()
-                if _counts(table.iloc[:, j], part) and (needed or names[j] == part or table.iloc[:, j].nunique() == 1):
-                    found.setdefault(part, j)
-    return found if len(found) > 1 else {}
+    for part, (sure, doubtful, follows) in _PARTS.items():
+        for j, name in names.items():
+            last, column = next(reversed(found), None), table.iloc[:, j]
+            if last in follows and j not in found.values() and re.fullmatch(f"{sure}|{doubtful}", name):
+                earlier = table.iloc[:, list(found.values())]
+                if _counts(column, part) and (not found or re.fullmatch(sure, name) or _divides(column, earlier)):
+                    found[part] = j
+    if len(found) < 2 or ("year" not in found and table.iloc[:, found["hour"]].is_unique):
+        return {}
+    return found
 
 
 def from_parts(parts: dict[str, pd.Series]) -> pd.Series:
@@ -51,7 +55,9 @@ def from_parts(parts: dict[str, pd.Series]) -> pd.Series:
 
 
 def date_with_hour(days: pd.Series, clock: pd.Series) -> pd.Series | None:
-    """Repeated dates, beside numbers that start again each day: hours, or digits packed as hhmm or hhmmss."""
+    """Repeated dates, beside a time that starts again each day: 12:30, hours, or digits packed as hhmm or hhmmss."""
+    if clock.dtype.kind == "m":
+        return days + clock if are_whole_days(days) and not days.is_unique else None
     name = str(clock.name).casefold()
     if clock.dtype.kind not in "iuf" or not _HOUR.fullmatch(name) or days.is_unique:
         return None
@@ -66,6 +72,22 @@ def date_with_hour(days: pd.Series, clock: pd.Series) -> pd.Series | None:
 
 def are_whole_days(dates: pd.Series) -> bool:
     return dates.dtype.kind == "M" and bool((dates.dropna() == dates.dropna().dt.normalize()).all())
+
+
+def _is_measured(name: str, others: set[str]) -> bool:
+    """Millimetres, kilowatts and a minimum are told from parts of the time by the names beside them."""
+    if name == "mm":
+        return not others & {"yy", "yyyy", "dd", "hh"}
+    return (name == "kw" and "jahr" not in others) or (name == "min" and bool(others & {"max", "mean", "avg"}))
+
+
+def _divides(column: pd.Series, earlier: pd.DataFrame) -> bool:
+    """Whether the column runs one way while the earlier parts stand still, or never moves at all."""
+    if column.nunique() == 1:
+        return not earlier.iloc[:, 0].is_unique
+    still = (earlier == earlier.shift()).all(axis=1)
+    moves = np.sign(_as_numbers(column).diff()[still].dropna())
+    return bool(still.mean() > 0.1 and moves.any() and abs(moves.sum()) >= 0.9 * moves.abs().sum())
 
 
 def _as_numbers(column: pd.Series) -> pd.Series:

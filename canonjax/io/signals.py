@@ -10,6 +10,7 @@ import pandas as pd
 from canonjax import frames
 from canonjax.io.cells import is_missing, is_number
 from canonjax.io.clocks import bare_name, check_no_clock_is_missed, find_clock, plain_name, read_clock
+from canonjax.io.dates import respelled
 from canonjax.sampling import Locate, as_times, regular_grid
 from canonjax.tabulate import listed
 
@@ -45,10 +46,10 @@ def select_signals(
     clock = [] if untimed else _columns("time", time, names)
     _check_distinct(u_columns + y_columns + clock, names)
     others = [j for j in range(len(names)) if j not in u_columns + y_columns + clock]
-    found, clocklike = find_clock(table, others, guess=time is None and not y_columns)
-    if time is None:
-        clock = found
-        check_no_clock_is_missed(table, others, clock)
+    found, clocklike = find_clock(table, others, guess=time is None and not y_columns, averaged=resample is not None)
+    # Beside a chosen ramp, times in a rare spelling were left as text because they show no gaps.
+    if time is None and not (clock := found) and not find_clock(table, u_columns + y_columns, False)[0]:
+        check_no_clock_is_missed(table, others)
     if not y_columns:
         y_columns = _remaining_signals(table, [j for j in others if j not in clock], clocklike, notes)
     table, origin = _without_empty_rows(table, origin, bool(clock or u_columns), notes)
@@ -119,7 +120,7 @@ def _remaining_signals(table: pd.DataFrame, columns: list[int], clocklike: list[
             reason = "is empty"
         elif j in clocklike:
             reason = "tells the time or counts the rows"
-        elif column.dtype.kind not in "biuf" and not any(is_number(str(cell)) for cell in column.dropna().unique()):
+        elif column.dtype.kind not in "biuf" and not _holds_numbers(column):
             reason = "holds text"
         else:
             signals.append(j)
@@ -130,6 +131,12 @@ def _remaining_signals(table: pd.DataFrame, columns: list[int], clocklike: list[
             f"no column of numbers is left for the outputs among {list(table.columns)}: name them with --outputs"
         )
     return signals
+
+
+def _holds_numbers(column: pd.Series) -> bool:
+    """A label such as "2024 Jan" is no number with a unit."""
+    cells = pd.Series(list(filter(is_number, map(str, column.dropna().unique()))), dtype=object)
+    return any(map(is_number, respelled(cells, "")))
 
 
 def _without_empty_rows(

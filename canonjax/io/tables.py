@@ -13,6 +13,7 @@ import pandas as pd
 from canonjax.arrays import as_choice, as_count
 from canonjax.io import binary
 from canonjax.io.cells import MISSING, decimal_mark, is_ambiguous, is_number, parse_numbers
+from canonjax.io.clocks import with_better_clock
 from canonjax.io.dates import DATE_OR_TIME, parse_times, respelled
 from canonjax.io.delimited import read_delimited
 from canonjax.io.layout import MAX_BYTES, Sheet, check_size
@@ -69,19 +70,27 @@ def _understood(sheet: Sheet, origin: Origin, decimal: str | None, dayfirst: boo
     body = sheet.body.reindex(columns=range(len(names)))
     places = [partial(origin.cell, column=j, name=name) for j, name in enumerate(names)]
     texts = {j: _text_cells(body[j]) for j in body if body[j].dtype.kind not in "biufmM"}
-    times = {j: respelled(cells, names[j]) for j, cells in texts.items()}
-    times = {j: cells for j, cells in times.items() if _mostly(DATE_OR_TIME.fullmatch, cells)}
+    spelled = {j: respelled(cells, names[j]) for j, cells in texts.items()}
+    times = {
+        j: partial(parse_times, cells, dayfirst, places[j])
+        for j, cells in spelled.items()
+        if _mostly(DATE_OR_TIME.fullmatch, cells)
+    }
+    rare = [j for j in times if not _mostly(DATE_OR_TIME.fullmatch, texts[j])]
     numeric = {j: cells for j, cells in texts.items() if j not in times and _mostly(_is_numeric, body[j].dropna())}
     mark = decimal or sheet.decimal or _settled_mark(numeric, sheet.doubtful, places)
     columns = {}
     for j, name in enumerate(names):
-        if j in times:
-            columns[name] = parse_times(times[j], dayfirst, places[j]).reindex(body.index)
+        if j in times and j not in rare:
+            columns[name] = times[j]().reindex(body.index)
         elif j in numeric:
             columns[name] = _numbers(body[j], texts[j], mark, places[j])
         else:
             columns[name] = body[j].astype(float) if body[j].dtype.kind == "b" else body[j]
-    return pd.DataFrame(columns)
+    table = pd.DataFrame(columns)
+    for j in rare:
+        table = with_better_clock(table, names[j], times[j])
+    return table
 
 
 def _distinct(given: list[str], width: int) -> list[str]:

@@ -201,6 +201,11 @@ def test_digits_that_may_be_packed_are_refused_by_name(select, numbers):
         ("Year,Month", "%Y,%b", "MS"),
         ("year,doy", "%Y,%j", "10D"),
         ("year,week", "%G,%V", "W-MON"),
+        ("week", "%G-W%V", "W-MON"),
+        ("Jahr,KW", "%G,%V", "W-MON"),
+        ("yr,mo,dy,hr,min", "%Y,%m,%d,%H,%M", "30min"),
+        ("year,month,day,time", "%Y,%m,%d,%H:%M", "h"),
+        ("year,doy,time", "%Y,%j,%H%M", "h"),
         ("#YY,MM,DD,hh,mm", "%y,%m,%d,%H,%M", "30min"),
         ("hour,minute,second", "%H,%M,%S", "20s"),
         ("time (mm:ss)", "%M:%S", "20s"),
@@ -240,3 +245,89 @@ def test_a_time_that_cannot_be_read_is_not_passed_over(select):
     with pytest.raises(ValueError, match=r"column 1 .*'1 février 2024'.*--time none"):
         select(text)
     assert len(select(text, time="none")[0]) == 3
+
+
+@pytest.mark.parametrize(("clock", "dt"), [("time (s)", 600), ("t", 1), ("elapsed", 0.5)])
+@pytest.mark.parametrize(
+    ("name", "spelling"),
+    [
+        ("year,month,day,hour", "%Y,%m,%d,%H"),
+        ("yr,mo,dy,hr,min", "%Y,%m,%d,%H,%M"),
+        ("year,doy", "%Y,%j"),
+        ("hour,minute", "%H,%M"),
+        ("hour", "%H"),
+        ("label", "%G-W%V"),
+        ("label", "%Y %b"),
+        ("batch", "%Y%m%d_%H%M"),
+        ("batch", "%Y%m%d_99%M"),
+        ("file", "run %d %H:%M"),
+    ],
+)
+def test_a_good_clock_wins_over_parts_and_labels(select, clock, dt, name, spelling):
+    beside = pd.date_range("2024-01-31 01:00", periods=120, freq="10min").strftime(spelling)
+    y = select(logged(f"{name},{clock}", [f"{cell},{dt * k}" for k, cell in enumerate(beside)]))[0]
+    assert list(y.columns) == ["y"] and y.index.name == clock
+    assert_array_equal(y.index, dt * np.arange(120))
+
+
+@pytest.mark.parametrize(("name", "spelling"), [("year,week", "%G,%V"), ("label", "%G-W%V")])
+def test_a_count_of_rows_gives_way_only_to_times_that_show_gaps(select, name, spelling):
+    weeks = pd.date_range("2023-11-06", periods=20, freq="W-MON")
+    for kept, expected in [(weeks, range(20)), (weeks.delete(5), weeks)]:
+        y = select(logged(f"index,{name}", [f"{k},{cell}" for k, cell in enumerate(kept.strftime(spelling))]))[0]
+        assert list(y.columns) == ["y"] and list(y.index) == list(expected)
+
+
+def test_coarse_parts_beside_a_clock_can_be_averaged_over(select):
+    text = "t,year,month,day,y\n0,2024,1,1,1\n12,2024,1,1,3\n24,2024,1,2,9\n36,2024,1,2,5\n"
+    y = select(text, resample="1D")[0]
+    assert y["y"].to_dict() == {pd.Timestamp("2024-01-01"): 2, pd.Timestamp("2024-01-02"): 7}
+    y = select("time,hour,minute,y\n0,7,0,1\n0,7,0,3\n30,7,0,9\n30,7,0,5\n60,7,1,4\n", resample=30)[0]
+    assert y["y"].to_dict() == {0: 2, 30: 7, 60: 4}
+
+
+@pytest.mark.parametrize("values", [[3, 1, 4, 1, 5, 9, 2, 6] * 3, [0] * 23 + [2]])
+@pytest.mark.parametrize("signals", ["mm", "week", "min,max", "kW", "hr", "dd", "ss"])
+@pytest.mark.parametrize(
+    ("name", "spelling", "step"),
+    [
+        ("year", "%Y", "YS"),
+        ("year,month", "%Y,%m", "MS"),
+        ("year,month,day", "%Y,%m,%d", "D"),
+        ("year,month,day,hour", "%Y,%m,%d,%H", "h"),
+        ("date,hour", "%Y-%m-%d,%H", "h"),
+    ],
+)
+def test_signals_named_like_parts_stay_signals(select, name, spelling, step, signals, values):
+    times, names = pd.date_range("2001-01-01", periods=24, freq=step), signals.split(",")
+    cells = [stamp + f",{value}" * len(names) for stamp, value in zip(times.strftime(spelling), values, strict=True)]
+    y = select(logged(f"{name},{signals}", cells))[0]
+    assert list(y.columns) == [*names, "y"] and y[names[0]].tolist() == values
+    assert list(y.index) == list(times.year if name == "year" else times)
+
+
+def test_a_dry_spell_and_a_steady_minimum_stay_signals(select):
+    y = select("time,hour,mm,min,max\n0,7,0,2,5\n30,7,0,2,8\n60,8,0,2,6\n90,8,0,2,4\n")[0]
+    assert list(y.columns) == ["mm", "min", "max"] and y.index.tolist() == [0, 30, 60, 90]
+
+
+@pytest.mark.parametrize("name", ["index", "frame", "cycle", "millis", "elapsed", "shot"])
+@pytest.mark.parametrize(
+    "numbers",
+    [np.r_[0:60, 100:130], np.r_[120000:120060, 120100:120160, 120200:120230], np.r_[202001:202013, 202101:202113]],
+)
+def test_counts_that_look_packed_stay_counts(select, name, numbers):
+    y = select(logged(name, numbers))[0]
+    assert y.dropna().index.tolist() == numbers.tolist() and len(y) == np.ptp(numbers) + 1
+
+
+def test_a_rare_date_joins_its_time_of_day_where_days_are_skipped(select):
+    times = pd.date_range("2024-01-30", periods=12, freq="8h")
+    for kept, expected in [(times, times - times[0]), (times.delete([3, 4, 5]), times)]:
+        y = select(logged("Datum,Zeit", kept.strftime("%d. %m. %Y,%H:%M")))[0]
+        assert list(y.columns) == ["y"] and list(y.index) == list(expected)
+
+
+def test_a_ramp_may_be_the_input_beside_a_rare_spelling(select):
+    y, u, _ = select(logged("time,ramp", [f"20240131T0{k}0000,{k / 2}" for k in range(5)]), inputs="ramp")
+    assert list(y.columns) == ["y"] and u["ramp"].tolist() == [0, 0.5, 1, 1.5, 2]
