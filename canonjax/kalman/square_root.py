@@ -31,6 +31,7 @@ from canonjax.kalman.system import System
 _ROUNDING = 1e-12
 # Where noise is zero a root has no slope, so it gets this share of each standard deviation, or this much at least.
 _RIDGE, _LEAST_RIDGE = 1e-15, 1e-50
+_MOST_KEPT = 1 << 20
 
 
 class _Belief(NamedTuple):
@@ -52,17 +53,26 @@ class _Running(NamedTuple):
     largest: Array  # of each output's predictions so far
 
 
+class _Reflected(NamedTuple):
+    mean: Array
+    columns: Array  # of the root, one for each entry of the next z
+    rest: Array  # its others
+    norms: Array  # each row's standard deviation, given those that went before it
+    loglik: Array
+
+
 def solution_by_roots(system: System, data: Segment, wanted: Callable | None) -> Solution:
     """As `solution_by_pieces`, for one record."""
-    noise_root, samples = _regular_root(system.noise), (data.y, data.u, data.seen & data.inside[:, None], data.inside)
-    first = _Running(_Belief(system.x0, _first_root(system)), jnp.zeros(()), jnp.zeros(len(system.H)))
+    (noise_root, first_root), (m, n) = _roots(system), system.H.shape
+    samples = data.y, data.u, data.seen & data.inside[:, None], data.inside
+    first = _Running(_Belief(system.x0, first_root), jnp.zeros(()), jnp.zeros(m))
     step = jax.checkpoint(functools.partial(_filter_step, system, noise_root, wanted))
-    (last, loglik, _), kept = lax.scan(step, first, samples) if wanted else (_in_blocks(step, first, samples), ())
+    last, kept = lax.scan(step, first, samples) if wanted else (_last_state(step, first, samples, n * n + m), ())
     if wanted in (smoothed, filled):
         step = jax.checkpoint(functools.partial(_smoother_step, system, noise_root, wanted))
         unknown = _Belief(jnp.zeros(system.order), jnp.eye(system.order))
         kept = lax.scan(step, unknown, (kept, samples), reverse=True)[1]
-    return Solution(loglik, last.mean, last.cov, without_spare(kept, wanted))
+    return Solution(last.loglik, last.predicted.mean, last.predicted.cov, without_spare(kept, wanted))
 
 
 def or_by_roots(found: Solution, system: System, data: Segment, wanted: Callable | None) -> Solution:
@@ -91,53 +101,58 @@ def _known_by_roots(system: System, data: Segment, wanted: Callable | None) -> S
     return (kernel(solution, n, m) if n + m <= BAND else solution)(system, data)
 
 
-def _in_blocks(step: Callable, first: Any, samples: tuple[Array, ...]) -> Any:
-    """A scan's last state. Its gradient keeps about twice the root of their number."""
+def _last_state(step: Callable, first: Any, samples: tuple[Array, ...], kept: int) -> Any:
+    """Of a scan whose state has about `kept` numbers. If they add up, its gradient keeps only some of the states."""
+    if len(samples[0]) * kept <= _MOST_KEPT:
+        return lax.scan(step, first, samples)[0]
     size = math.isqrt(len(samples[0])) + 1
     padded = (jnp.pad(part, [(0, size * size - len(part))] + [(0, 0)] * (part.ndim - 1)) for part in samples)
     blocks = tuple(part.reshape(size, size, *part.shape[1:]) for part in padded)
     return lax.scan(jax.checkpoint(functools.partial(lax.scan, step)), first, blocks)[0]
 
 
-def _regular_root(cov: Array) -> Array:
-    """`root`, with a ridge in its empty columns that carries the slope in the directions without noise."""
-    factor = root(cov)
+def _roots(system: System) -> tuple[Array, Array]:
+    """Of the noise and of the first state. One loop finds them all, as each costs a compilation."""
+    (m, n), P0, wide = system.H.shape, system.P0, []
+    if system.widening is not None:  # a ridge on the widening could outweigh P0, so P0 carries its slope
+        wide = [lax.stop_gradient(system.widening)]
+        P0 += system.widening - wide[0]
+    covs = jnp.stack([system.noise, *(jnp.pad(cov, (0, m)) for cov in (P0, *wide))])
+    factors = jax.vmap(root)(covs)
+    noise_root, first = jax.vmap(_ridged)(factors[:2], covs[:2])
+    return noise_root, _squared(jnp.hstack([factors[2, :n, :n], first[:n, :n]])) if wide else first[:n, :n]
+
+
+def _ridged(factor: Array, cov: Array) -> Array:
+    """With a ridge in its empty columns, which carries the slope in the directions without noise."""
     empty, rest = ~factor.any(0), cov - factor @ factor.T
     ridge = _RIDGE * jnp.sqrt(jnp.abs(lax.stop_gradient(cov.diagonal()))) + _LEAST_RIDGE
     spare = jnp.diag(ridge) + (rest - lax.stop_gradient(rest)) / (2 * ridge)
     return factor + jnp.where(empty & empty[:, None], spare, 0.0)
 
 
-def _first_root(system: System) -> Array:
-    if system.widening is None:
-        return _regular_root(system.P0)
-    # A ridge on the widening could outweigh P0, so P0 carries its slope.
-    widening = lax.stop_gradient(system.widening)
-    return _squared(jnp.hstack([root(widening), _regular_root(system.P0 + (system.widening - widening))]))
-
-
 def _filter_step(system: System, noise_root: Array, wanted: Callable | None, now: _Running, sample: tuple) -> tuple:
-    (m, n), (y, u, seen, inside), predicted = system.H.shape, sample, now.predicted
-    joint = _joint(system, noise_root, predicted, u, wanted is filtered)
-    expected = joint.mean[n : n + m]
-    largest = jnp.maximum(now.largest, jnp.where(seen, jnp.abs(expected - y), 0.0))
-    cancelled = largest + jnp.abs(system.H) @ jnp.abs(predicted.root).max(1) + jnp.abs(noise_root[n:]).max(1)
-    joint, loglik = _measured(joint, y, seen, n, _ROUNDING * cancelled + _LEAST_RIDGE / _ROUNDING)
-    following = _Running(_Belief(joint.mean[:n], _squared(joint.root[:n])), now.loglik + loglik, largest)
+    (m, n), (*_, seen, inside), predicted = system.H.shape, sample, now.predicted
+    found, errors = _measured(system, noise_root, predicted, sample, wanted is filtered)
+    largest = jnp.maximum(now.largest, jnp.abs(lax.stop_gradient(errors)))
+    spread = jnp.abs(system.H) @ jnp.abs(predicted.root).max(1) + jnp.abs(noise_root[n:]).max(1)
+    least = _ROUNDING * (largest + spread) + _LEAST_RIDGE / _ROUNDING
+    is_regular = (~seen | (found.norms[n : n + m] > least)).all()
+    loglik = now.loglik + found.loglik * jnp.where(is_regular, 1.0, jnp.nan)
+    following = _Running(_Belief(found.mean[:n], found.columns[:n]), loglik, largest)
     following = jax.tree.map(functools.partial(jnp.where, inside), following, now)
     if wanted is not filtered:
         return following, wanted and predicted
-    state = _Belief(*(part[-n:] for part in joint)).of_state(predicted)
-    return following, (state.mean, state.cov, predicted.mean, predicted.cov, jnp.where(seen, y - expected, jnp.nan))
+    state = _Belief(found.mean[-n:], jnp.hstack([found.columns, found.rest])[-n:]).of_state(predicted)
+    return following, (state.mean, state.cov, predicted.mean, predicted.cov, jnp.where(seen, errors, jnp.nan))
 
 
 def _smoother_step(system: System, noise_root: Array, wanted: Callable, later: _Belief, now: tuple) -> tuple:
     """`later` is of the next z."""
-    (m, n), (predicted, (y, u, seen, _)) = system.H.shape, now
-    joint = _measured(_joint(system, noise_root, predicted, u, True), y, seen, n, jnp.zeros(m))[0]
-    rest, slopes, _ = _eliminated(joint.root, jnp.ones(n, bool))
-    onward = slopes @ later.root
-    mean, spread = joint.mean + slopes @ later.mean, jnp.hstack([onward, rest])
+    n, (predicted, sample) = system.order, now
+    (y, _, seen, _), found = sample, _measured(system, noise_root, predicted, sample, True)[0]
+    onward = found.columns @ later.root
+    mean, spread = found.mean + found.columns @ later.mean, jnp.hstack([onward, found.rest])
     own = _Belief(mean[-n:], _squared(spread[-n:]))
     if wanted is filled:
         errors = jnp.where(seen[:, None], 0.0, spread[n:-n])
@@ -146,53 +161,47 @@ def _smoother_step(system: System, noise_root: Array, wanted: Callable, later: _
     return own, (state.mean, state.cov, onward[:n] @ (predicted.root @ onward[-n:]).T)
 
 
-def _joint(system: System, noise_root: Array, predicted: _Belief, u: Array, with_z: bool) -> _Belief:
-    """Of [the next state; the outputs; z]."""
-    n, more = system.order, system.order * with_z
+def _measured(
+    system: System, noise_root: Array, predicted: _Belief, sample: tuple, with_z: bool
+) -> tuple[_Reflected, Array]:
+    """[the next state; the outputs; z] given the outputs seen, and the innovations."""
+    n, more, (y, u, seen, _) = system.order, system.order * with_z, sample
     rows = jnp.hstack([system.theta[:, :n] @ predicted.root, noise_root])
     mean = system.theta @ jnp.concatenate([predicted.mean, u])
-    return _Belief(jnp.pad(mean, (0, more)), jnp.vstack([rows, jnp.eye(more, rows.shape[1])]))
-
-
-def _measured(joint: _Belief, y: Array, seen: Array, n: int, least: Array) -> tuple[_Belief, Array]:
-    """Given the outputs seen, and their log-likelihood. That is NaN if a standard deviation is not above `least`."""
-    rest, columns, order = _eliminated(joint.root, seen, n)
-
-    def measure(mean: Array, now: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        column, j, used = now
-        std = jnp.where(used, column[n + j], 1.0)
-        whitened = jnp.where(used, y[j] - mean[n + j], 0.0) / std
-        loglik = (-jnp.log(std) - (whitened**2 + math.log(2 * math.pi)) / 2) * jnp.where(std > least[j], 1.0, jnp.nan)
-        return mean + column * whitened, jnp.where(used, loglik, 0.0)
-
-    mean, logliks = lax.scan(measure, joint.mean, (columns.T, order, jnp.arange(len(y)) < seen.sum()))
-    return _Belief(mean, rest), logliks.sum()
+    joint = _Belief(jnp.pad(mean, (0, more)), jnp.vstack([rows, jnp.eye(more, rows.shape[1])]))
+    return _reflected(joint, n, y, seen), jnp.where(seen, y - mean[n:], 0.0)
 
 
 def _squared(root: Array) -> Array:
     """A square root of the same covariance."""
-    return _eliminated(root, jnp.ones(len(root), bool))[1]
+    return _reflected(_Belief(jnp.zeros(len(root)), root), len(root), jnp.zeros(0), jnp.zeros(0, bool)).columns
 
 
-def _eliminated(rows: Array, chosen: Array, first: int = 0) -> tuple[Array, Array, Array]:
-    """Reflects the columns so that each chosen row, counted from `first`, is left in one more of them.
+def _reflected(joint: _Belief, n: int, y: Array, seen: Array) -> _Reflected:
+    """Reflects the root's columns so that each output seen, and then each of n states, is left in one more of them.
 
-    Returns the other columns, those (zero for want of a chosen row), and the order of the rows. The largest row and
-    entry go first, which keeps the digits of small columns beside large ones (Powell and Reid, 1969).
+    The rows are those states, the outputs, and any others. The largest row and entry go first, which keeps the digits
+    of small columns beside large ones (Powell and Reid, 1969).
     """
+    count, values = seen.sum(), jnp.pad(y, (n, 0))
+    places = jnp.arange(len(values))
 
-    def reflect(now: tuple[Array, Array], _: None) -> tuple:
-        rows, left = now
-        squares = jnp.where(left, (rows[first : first + len(left)] ** 2).sum(1), -1.0)
+    def reflect(now: tuple[_Belief, Array], is_output: Array) -> tuple:
+        (mean, rows), left = now
+        squares = jnp.where(left & ((places >= n) == is_output), (rows[: len(left)] ** 2).sum(1), -1.0)
         j = jnp.argmax(squares)
-        alive = squares[j] > 0
+        alive, here = squares[j] > 0, jnp.arange(len(rows)) == j
         norm = jnp.sqrt(jnp.where(alive, squares[j], 1.0))
-        unit = jnp.where(alive, rows[first + j], 0.0) / jnp.where(jnp.isinf(norm), jnp.nan, norm)
+        unit = jnp.where(alive, rows[j], 0.0) / jnp.where(jnp.isinf(norm), jnp.nan, norm)
         k, column = jnp.argmax(jnp.abs(unit)), rows @ unit
         rows -= jnp.outer((column + jnp.sign(unit[k]) * rows[:, k]) / (1 + jnp.abs(unit[k])), unit)
-        done = (jnp.arange(len(rows)) == first + j)[:, None] | (jnp.arange(len(unit)) == k)
-        return (jnp.where(alive & done, 0.0, rows), left & (jnp.arange(len(left)) != j)), (column, j)
+        rows = jnp.where(alive & (here[:, None] | (jnp.arange(len(unit)) == k)), 0.0, rows)
+        whitened = jnp.where(is_output, values[j] - mean[j], 0.0) / norm
+        return (_Belief(mean + column * whitened, rows), left & (places != j)), (column, j, norm, whitened, alive)
 
-    found: Any = lax.scan(reflect, (rows, chosen), length=len(chosen))
-    (rest, _), (columns, order) = found
-    return rest, columns.T, order
+    is_output = places < count
+    found: Any = lax.scan(reflect, (joint, jnp.pad(seen, (n, 0), constant_values=True)), is_output)
+    ((mean, rest), _), (columns, order, norms, whitened, alive) = found
+    loglik = -jnp.sum(jnp.log(norms) + (whitened**2 + math.log(2 * math.pi)) / 2, where=is_output)
+    norms = jnp.where(alive & (order == places[:, None]), norms, 0.0).sum(1)
+    return _Reflected(mean, lax.dynamic_slice_in_dim(columns, count, n).T, rest, norms, loglik)

@@ -113,6 +113,17 @@ def test_positive_parameters_neither_overshoot_nor_stick_at_zero(noises):
     assert fit.loglik == pytest.approx(same.loglik, abs=1e-3)
 
 
+@pytest.mark.parametrize("method", ["em", "gradient"])
+def test_a_guess_of_far_too_much_noise_does_not_strand_the_dynamics(method):
+    form = cj.forms.physical(heater, HEATER, positive=HEATER)
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        truth, u = HEATER | {"tau": 20.0, "q": 1e-10, "r": 1e-11}, 1e-4 * rng.standard_normal((500, 1))
+        fit = cj.fit(draw(heater(truth), 500, rng, u), form, u=u, method=method)
+        assert fit.converged
+        np.testing.assert_allclose(fit.params[:2], [20, 2], rtol=0.5)
+
+
 @pytest.mark.parametrize("speed", [1e-3, 1, 1e4, 3e5, 1e9])
 def test_sampling_matches_the_matrix_exponential(speed):
     A, B, density = np.array([[-speed, 1], [0, -0.5]]), np.array([[0.0], [2]]), np.diag([1.0, 3])

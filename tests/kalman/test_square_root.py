@@ -12,8 +12,10 @@ from jax.flatten_util import ravel_pytree
 from reference import draw, random_model
 
 import canonjax as cj
-from canonjax.kalman import stream, swing
+from canonjax.kalman import square_root, stream, swing
 from canonjax.kalman.faults import NotFinite
+from canonjax.kalman.segment import Segment
+from canonjax.kalman.system import System
 
 N = 120
 exact = np.vectorize(lambda value: Decimal(float(value)), otypes=[object])
@@ -93,7 +95,7 @@ def assert_right(found, model, y):
     assert np.abs((found[5] - lag_cov) / std[1:] / std[:-1].mT).max() < 1e-4
 
 
-EVERYTHING = jax.jit(everything)
+EVERYTHING, LOGLIK, GRADIENT = map(jax.jit, (everything, cj.loglik, jax.value_and_grad(cj.loglik)))
 
 
 @given(cases)
@@ -135,7 +137,7 @@ def test_the_parallel_recursions_give_way_too():
 
 def test_the_gradient_holds_where_a_noise_is_zero():
     model, y = case(2)
-    gradient, arrays = jax.jit(jax.grad(cj.loglik))(model, y), exact_arrays(model)
+    gradient, arrays = GRADIENT(model, y)[1], exact_arrays(model)
     step, base = Decimal("1e-30"), exact_filter(arrays, y)[0]
     for name in ("F", "H", "Q", "R", "x0", "P0", "P0_diffuse"):
         direction = np.random.default_rng(0).standard_normal(arrays[name].shape)
@@ -149,6 +151,46 @@ def test_a_gap_past_the_range_of_the_roots_is_refused():
     with pytest.raises(ValueError, match="too long a gap"):
         cj.loglik(model, y)
     assert np.isnan(EVERYTHING(model, y)[0])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_singular_sigma_e_is_refused_by_the_roots_too(seed):
+    rng = np.random.default_rng(seed)
+    F, H, shock, twice = 0.4 * rng.standard_normal((2, 2)), rng.standard_normal((2, 2)), rng.random(2), [[1], [3.1]]
+    none, unit = np.zeros((2, 2)), np.eye(2)
+    for H_, Q, R, P0 in [
+        (H, np.outer(shock, shock), none, unit), (H, np.diag([1, 0]), none, unit), (H, none, none, unit),
+        (H, unit, none, none), (H[0] * twice, unit, 0.7 * np.outer(twice, twice), unit),
+    ]:  # fmt: skip
+        model = cj.Model(F, H_, Q, R, P0=P0)
+        for y in (draw(model, 30, rng), np.zeros((30, 2))):
+            with pytest.raises(ValueError, match="Sigma_e is singular"):
+                cj.loglik(model, y)
+            assert np.isnan(LOGLIK(model, y))
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_output_without_variance_that_is_never_seen_changes_nothing():
+    y = np.column_stack([np.random.default_rng(0).standard_normal(30), np.full(30, np.nan)])
+    smoothed = cj.rts_smoother(cj.Model(0.5, [[1], [0]], 1, np.diag([1, 0]), P0=1), y)
+    np.testing.assert_allclose(smoothed.loglik, cj.loglik(cj.Model(0.5, 1, 1, 1, P0=1), y[:, 0]))
+
+
+def test_second_derivatives_are_right_or_nan():
+    y = np.random.default_rng(0).standard_normal((30, 1))
+    bend = jax.jit(jax.hessian(lambda F, P0: cj.loglik(cj.Model(F, 1, 1, 1, P0=P0), y)))
+    np.testing.assert_allclose(bend(0.7, 1e11), bend(0.7, 1e7), rtol=1e-4)
+    assert np.isnan(bend(0.7, 1e17))
+
+
+def test_a_long_record_whose_gradient_keeps_only_some_states(monkeypatch):
+    model, y = case(2)
+    system, data = System.of(model), Segment(np.nan_to_num(y), np.zeros((N, 0)), ~np.isnan(y), N - 1)
+    monkeypatch.setattr(square_root, "_MOST_KEPT", 0)
+    found = jax.jit(jax.value_and_grad(lambda system: square_root.solution_by_roots(system, data, None).loglik))(system)
+    value, slope = GRADIENT(model, np.where(np.arange(N)[:, None] < N - 1, y, np.nan))
+    np.testing.assert_allclose(found[0], value)
+    np.testing.assert_allclose(found[1].F, slope.F, rtol=1e-6)
 
 
 def test_the_roots_agree_with_the_passes_on_inputs_offsets_and_correlated_noise(monkeypatch):
