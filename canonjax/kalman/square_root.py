@@ -113,7 +113,7 @@ def _last_state(step: Callable, first: Any, samples: tuple[Array, ...], kept: in
 
 def _roots(system: System) -> tuple[Array, Array]:
     """Of the noise and of the first state. One loop finds them all, as each costs a compilation."""
-    (m, n), P0, wide = system.H.shape, system.P0, []
+    (m, n), P0, wide = system.H.shape, jnp.asarray(system.P0), []
     if system.widening is not None:  # a ridge on the widening could outweigh P0, so P0 carries its slope
         wide = [lax.stop_gradient(system.widening)]
         P0 += system.widening - wide[0]

@@ -86,7 +86,7 @@ def _loglik_and_autodiff(loglik: Callable, system: System, *data: Array) -> Arra
 
 
 def _loglik_by_scan(system: System, data: Segment) -> Array:
-    """For second derivatives, which the roots lack where noise is zero. They are NaN where three digits are not left."""
+    """For second derivatives, which the roots lack where noise is zero. They are NaN if few digits are left."""
     ending = run_forward(system, data, SEQUENTIAL)[1]
     return ending.loglik * (1 + nan_if_lost(ending.extremes / 10, None))
 
