@@ -172,6 +172,8 @@ def main(arguments=()):
     if not full:
         compare(2, 1, 1_000_000, 0, names=["loglik"])
     for gaps in (0, 0.1):
+        for n, m in (24, 1), (50, 2):
+            compare(n, m, 1000, gaps)
         compare(5, 200, 1000, gaps, with_dynamax=False)
         compare(2, 1, 10_000_000, gaps, names=["loglik"], with_peers=False)
     summarise(ratios)

@@ -21,7 +21,7 @@ from canonjax.kalman.relay import repays_threads
 from canonjax.kalman.segment import Segment, Solution
 from canonjax.kalman.smoothers import laid_out, table_shapes
 from canonjax.kalman.square_root import known_or_by_roots
-from canonjax.kalman.stream import streamed, through_passes
+from canonjax.kalman.stream import through_passes
 from canonjax.kalman.system import System
 from canonjax.parallel import parallel_map
 
@@ -31,7 +31,9 @@ _LANES = 8, 32, 128
 _BATCH, _SHORT, _SMALL = 128, 256, 8
 
 
-def streamed_each(start: Start, y: Any, u: Any, wanted: Callable | None) -> list[tuple[list[int], Solution]]:
+def streamed_each(
+    lone_route: Callable, start: Start, y: Any, u: Any, wanted: Callable | None
+) -> list[tuple[list[int], Solution]]:
     """Parts that together hold every record: its records' numbers, and their solution with a leading axis."""
     groups = _alike(y)
     alone = [i for numbers in groups if len(numbers) < FEWEST_IN_LANES for i in numbers]
@@ -44,7 +46,7 @@ def streamed_each(start: Start, y: Any, u: Any, wanted: Callable | None) -> list
     alone = [i for i in range(len(y)) if i not in done]
 
     def one_record(i: int) -> tuple[list[int], Solution]:
-        return [i], as_stack(known_or_by_roots(streamed, start, y[i], u[i], wanted))
+        return [i], as_stack(known_or_by_roots(lone_route, start, y[i], u[i], wanted))
 
     return parts + (_on_cores(one_record, alone, y[alone[0]], start.kind) if alone else [])
 
@@ -73,7 +75,8 @@ def _side_by_side(start: Start, y: Any, u: Any, wanted: Callable | None, numbers
     """The records' covariances are views of one array, and their vectors of another."""
     count, typical = len(numbers), y[numbers[0]]
     lanes = next((lanes for lanes in _LANES if count <= 3 * lanes), _LANES[-1])
-    start, filling = start.in_lanes(lanes), np.resize(numbers, -(-count // lanes) * lanes)
+    start = start.like(start.system, start.kind._replace(lanes=(lanes,)))
+    filling = np.resize(numbers, -(-count // lanes) * lanes)
     if wanted:
         width, shape = table_shapes(start.kind, wanted)
         rows = np.empty((len(typical), width, len(filling)))

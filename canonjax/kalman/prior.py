@@ -30,12 +30,17 @@ class Start(NamedTuple):
     progress: np.ndarray  # packed [progress, doubt], as the forward pass takes them
     matrices: np.ndarray  # packed [theta, noise]
 
-    def in_lanes(self, count: int) -> "Start":
+    @classmethod
+    def of(cls, system: System, kind: Kind, settled: bool, widening_root: Array) -> "Start":
+        doubt = Doubt.of(system, widening_root, kind.lanes) if kind.doubtful else None
+        progress = Progress.first(system, settled, kind.lanes)
+        return cls(system, kind, packed(progress, doubt), packed(system.theta, system.noise))
+
+    def like(self, system: System, kind: Kind) -> "Start":
+        """For other passes from the same first state."""
         progress, rest = Progress.unpacked(self.progress, self.kind)
-        doubt, kind = Doubt.unpacked(rest, self.kind)[0], self.kind._replace(lanes=(count,))
-        progress = Progress.first(self.system, progress.run == SETTLED, kind.lanes)
-        doubt = doubt and Doubt.of(self.system, doubt.root.T, kind.lanes)
-        return Start(self.system, kind, packed(progress, doubt), self.matrices)
+        doubt = Doubt.unpacked(rest, self.kind)[0]
+        return self.of(system, kind, progress.run == SETTLED, doubt and doubt.root.T)
 
     def with_doubt_for(self, samples: int) -> np.ndarray:
         """`progress`, with a doubt that may stay apart for this many samples."""
@@ -70,7 +75,7 @@ def _share_widening(system: System) -> System:
 @np.errstate(all="ignore")
 def known_start(system: System) -> Start:
     """`with_prior` on the host."""
-    settled, doubt = False, None
+    settled, widening_root = False, None
     if system.P0 is None:
         gain, forgets = known_steady_gain(system)
         system, settled = system._replace(P0=gain.P), forgets and system.widening is None
@@ -80,11 +85,9 @@ def known_start(system: System) -> Start:
     if system.widening is not None:
         P0, widening, widening_root = np.asarray(_split_prior(system)[0])
         system = system._replace(P0=P0, widening=widening if widening.any() else None)
-        doubt = None if system.widening is None else Doubt.of(system, widening_root, ())
     m, r = system.D.shape
-    kind = Kind(system.order, m, r, is_wide(system), doubt is not None)
-    progress = Progress.first(system, settled, ())
-    return Start(system, kind, packed(progress, doubt), packed(system.theta, system.noise))
+    kind = Kind(system.order, m, r, is_wide(system), system.widening is not None)
+    return Start.of(system, kind, settled, widening_root)
 
 
 @waited_for

@@ -4,6 +4,7 @@ For those under jit, vmap or grad see `traced`. Known numbers go as a stream: se
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from canonjax.arrays import Array, is_traced, is_transforming
 from canonjax.devices import on_host, platform
 from canonjax.kalman.collection import as_stack, streamed_each
+from canonjax.kalman.lifting import in_blocks, lifted, repays_lifting
 from canonjax.kalman.loops import SEQUENTIAL
 from canonjax.kalman.observed import Observed, parts_of, per_model
 from canonjax.kalman.padding import by_length, lengths_of, segments
@@ -35,6 +37,11 @@ def _start_of(model: Model) -> Start:
         return known_start(parts_of(model).system)
 
 
+@per_model
+def _lifted_start_of(model: Model) -> Start:
+    return lifted(_start_of(model))
+
+
 def solve(
     observed: Observed, wanted: Callable | None = None, parallel: bool | None = None, *, several: bool,
     predicts: bool = False,
@@ -52,19 +59,23 @@ def solve(
         loglik, x, P, moments = solution = _joined(observed.y, parts)
         return solution if several else Solution(loglik, x[0], P[0], [part[0] for part in moments])
     if platform() == "cpu" and not is_transforming():  # the usual case, and a quick one
-        return _solve_known(observed, wanted, parallel, several)
+        return _solve_known(observed, wanted, parallel, several, predicts)
     # Known numbers stay known inside the user's jit.
     with jax.core.eval_context(), contextlib.nullcontext() if parallel else on_host():
-        return _solve_known(observed, wanted, parallel, several)
+        return _solve_known(observed, wanted, parallel, several, predicts)
 
 
-def _solve_known(observed: Observed, wanted: Callable | None, parallel: bool | None, several: bool) -> Solution:
+def _solve_known(
+    observed: Observed, wanted: Callable | None, parallel: bool | None, several: bool, predicts: bool
+) -> Solution:
     (model, y, u), route = observed, in_segments if parallel else streamed
     start = _start_of(model)
+    if not (wanted or predicts or parallel) and repays_lifting(start.kind, len(y[0])):
+        route = functools.partial(in_blocks, _lifted_start_of(model))
     if not several:
         return known_or_by_roots(route, start, y[0], u[0], wanted)
     if not parallel:
-        return _joined(y, streamed_each(start, y, u, wanted))
+        return _joined(y, streamed_each(route, start, y, u, wanted))
     return _joined(y, [([i], as_stack(known_or_by_roots(route, start, y[i], u[i], wanted))) for i in range(len(y))])
 
 
