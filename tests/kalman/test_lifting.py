@@ -43,8 +43,8 @@ def test_several_records_and_a_forecast_after_part_of_a_block():
     model, y, u = case(0, 30, 0.2, STARTS[1])
     expected = dense_posterior(model, y[:9], u[:9])[0] + dense_posterior(model, y, u)[0]
     np.testing.assert_allclose(without_giving_way(cj.loglik, model, [y[:9], y], [u[:9], u]), expected)
-    y[-1] = np.nan
-    predicted = model.H @ dense_posterior(model, y, u)[1][-2] + model.D @ [u[-1, 0] - 1, u[-3, 1]] + model.y_offset
+    y[-1], drive = np.nan, np.array([u[-1, 0] - 1, u[-3, 1]])
+    predicted = model.H @ dense_posterior(model, y, u)[1][-2] + model.D @ drive + model.y_offset
     np.testing.assert_allclose(cj.forecast(model, y[:-1], 1, u=u[:-1], u_future=u[-1:]).mean[0], predicted)
 
 
