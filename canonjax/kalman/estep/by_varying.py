@@ -79,9 +79,8 @@ def _expectation(
     through_P = _state_columns(steady, system.B.shape[1])
     moments = moments.sum(0) + sandwich(through_P, through_the_start(system, steady, slope))
     score, second_moment = read_moments(system, moments, first, slope)
-    if (
-        system.P0 is not None
-    ):  # a P0 and an R that vanish together draw a climb up a spike, on to where only rounding rises
+    if system.P0 is not None:
+        # A P0 and an R that vanish together draw a climb up a spike, on to where only rounding rises.
         sizes = jnp.abs(system.P0) + jnp.abs(system.noise[: system.order, : system.order])
         loglik = jnp.where(jnp.sum(jnp.abs(slope) * sizes) > _STEEPEST, jnp.nan, loglik)
     return Expectation(loglik.sum(), score, second_moment, steady, signals, signals.square, first)
