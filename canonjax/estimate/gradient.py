@@ -26,6 +26,7 @@ from canonjax.linalg import one_by_one
 _LBFGS = optax.lbfgs(1.0, memory_size=20, linesearch=None)
 _PATIENCE = 3
 _MOST_BLOCKED = 20  # trial points in a round that the route could not evaluate
+_LONGEST_STEP = 2.0  # in a positive parameter's logarithm: longer ones leap onto plateaus, where no slope leads back
 _FAR = 0.02  # nats a value: after such a gain, axes that are cheap to renew are out of date
 
 
@@ -54,6 +55,10 @@ class Gradient(Method):
     @property
     def is_scouted(self) -> bool:
         return self.by_e_step
+
+    @property
+    def is_thorough(self) -> bool:
+        return bool(self.layout.form.function)  # whose starts are guesses
 
     @property
     def differentiates(self) -> bool:
@@ -113,6 +118,9 @@ class Gradient(Method):
             slope, memory.optimizer_state, v, value=value, grad=slope,
             value_fn=lambda v: -objective_at(point_at(v)) / samples,
         )  # fmt: skip
+        if default and self.layout.form.positive:
+            steps = (point_at(v + update) - x)[np.flatnonzero(self.layout.is_logarithm)]
+            update /= jnp.maximum(jnp.abs(steps).max() / _LONGEST_STEP, 1.0)
         trial = state.point._replace(x=x, objective=objective, loglik=objective - log_prior(self.layout, data, x))
         finite, iterations = jnp.isfinite(value + slope.sum()), state.iterations + moved
         accepted = finite & ((objective >= state.point.objective) | ~moved | (not default))

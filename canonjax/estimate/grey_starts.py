@@ -110,31 +110,29 @@ def _state_scales(layout: Layout, units: np.ndarray) -> np.ndarray:
 def scattered_guesses(layout: Layout, values: np.ndarray, variant: int, Sigma_e: np.ndarray) -> np.ndarray:
     """The values, with a physical form's first guesses scaled at random, more widely for later variants.
 
-    Odd variants also give the noise the size of Sigma_e. Far too much of it draws the dynamics to a plateau.
+    Odd variants also size each noise to Sigma_e. Far too much or too little of one draws the dynamics to a plateau.
     """
     count = len(layout.own)
     changes = min(0.3 * variant, 1.2) * np.random.default_rng(variant).standard_normal(count)
     if variant % 2 and layout.form.positive:
-        direction, variances = _noise_at_guesses(layout)
-        excess = np.nan_to_num(np.log(variances / np.diagonal(Sigma_e, 0, 1, 2)), posinf=0, neginf=0)
-        changes = changes - excess.mean(1, keepdims=True) * direction
+        directions, shown = _noise_at_guesses(layout)
+        excess = np.log(2 * shown / np.diagonal(Sigma_e, 0, 1, 2)[..., None]).max(1)
+        changes = changes - np.nan_to_num(excess, posinf=0, neginf=0) @ directions
     values[:, :count] *= np.exp(changes)
     return values
 
 
 @functools.lru_cache(maxsize=64)
 def _noise_at_guesses(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-    """The change of the logarithms that scales the noise alone by e, and roughly the innovations' variances."""
+    """For each noise, the change of the logarithms that scales it alone by e. Then its variance in each output."""
     n, own = layout.form.order, len(layout.own)
     guesses = np.pad(list(layout.own.values()), (0, len(layout.names) - own))
     nudged = guesses * (1 + _NUDGE * np.eye(own + 1, len(guesses)) * np.append(layout.is_logarithm, False)[:, None])
     with on_host():
         systems = hasty_jit(jax.vmap(layout.system_of_values, (0, None)))(nudged, np.ones(layout.outputs))
-    theta, noise = np.asarray(systems.theta), np.asarray(systems.noise)
-    variances = np.diagonal(noise, 0, 1, 2)
-    sizes = np.hstack([variances, theta.reshape(own + 1, -1)])
-    slopes = np.nan_to_num(np.log(sizes[:-1] / sizes[-1]), posinf=0, neginf=0) / _NUDGE
-    slopes = slopes[:, : len(noise[0])] * (np.abs(slopes[:, len(noise[0]) :]) < 1e-6).all(1, keepdims=True)
+    theta, variances = np.asarray(systems.theta), np.diagonal(np.asarray(systems.noise), 0, 1, 2)
+    keeps_dynamics = np.isclose(theta[:-1], theta[-1], rtol=1e-12, atol=0).all((1, 2))
+    slopes = np.nan_to_num(np.log(variances[:-1] / variances[-1])) / _NUDGE * keeps_dynamics[:, None]
     rows = [theta[-1, n:, :n] @ np.linalg.matrix_power(theta[-1, :n, :n], k) for k in range(n)]
-    driven = np.mean([(row @ noise[-1, :n, :n] * row).sum(1) for row in rows], 0)
-    return np.linalg.pinv(slopes, 1e-4).sum(0), variances[-1, n:] + driven
+    gains = np.hstack([np.sum(np.square(rows), 0), np.eye(layout.outputs)])
+    return np.linalg.pinv(slopes, 1e-4), gains * variances[-1]

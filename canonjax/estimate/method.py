@@ -67,7 +67,6 @@ class Method:
     is_hasty: bool = field(default=False, kw_only=True)  # whether it is compiled by `hasty_jit`
     default_max_iter: ClassVar[int]
     reaches_maxima: ClassVar[bool] = True  # if not, its starts cannot be compared, and it takes the first that works
-    is_thorough: ClassVar[bool] = False  # whether it goes on to further starts after one has converged
     first_status: ClassVar[Status] = Status.RUNNING
 
     @property
@@ -78,6 +77,11 @@ class Method:
     @property
     def is_scouted(self) -> bool:
         """Whether another climb by the E-step's score may find its start."""
+        return False
+
+    @property
+    def is_thorough(self) -> bool:
+        """Whether it goes on to further starts after one has converged."""
         return False
 
     @property

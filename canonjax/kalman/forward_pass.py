@@ -27,7 +27,7 @@ from canonjax.kalman.passes import (
 from canonjax.kalman.products import onto, product, symmetric_sum, times
 from canonjax.kalman.segment import filled, filtered
 from canonjax.kalman.settled import SETTLED, lengthened
-from canonjax.kalman.swing import EXTREMES, extremes_at, nan_if_lost, no_extremes
+from canonjax.kalman.swing import EXTREMES, extremes_after, nan_if_lost, no_extremes
 from canonjax.kalman.system import System
 from canonjax.kalman.updates import Update, dense_update
 from canonjax.kalman.wide import wide_update
@@ -137,7 +137,7 @@ class Filter:
         complete, floor = update.seen.all(), jnp.diagonal(self.system.noise)[: self.n]
         repeats = complete & (run == SETTLED)
         run = jnp.where(complete, run, -1)
-        extremes = jnp.maximum(extremes, extremes_at(*update.diagonals, update.seen, run <= 0))
+        extremes = extremes_after(extremes, *update.diagonals, update.seen, run <= 0)
         run = lengthened(run, P, update.following, floor, lambda: transition(self.system, update.Kt))
         slots = with_entries(state.slots, state.slot, self.matrices(P, update))
         k, x, loglik, rows = self.means(state, update, repeats, run == SETTLED)
@@ -206,7 +206,7 @@ class Filter:
             rows, slots = with_row(rows, k, [*vectors, slot]), with_entries(slots, slot, matrices)
         doubt = doubt._replace(response=moved - product(reach, update.Kt))
         doubt = doubt._replace(apart=(doubt.apart - 1) * doubt.exceeds(update.following))
-        extremes = jnp.maximum(extremes, extremes_at(*update.diagonals, update.seen, True))
+        extremes = extremes_after(extremes, *update.diagonals, update.seen, True)
         loglik -= (update.constant_cost + cost) / 2
         progress = Progress(left - 1, run, loglik, x_next, update.following, extremes)
         return State(progress, slot + 1, rows, slots), doubt, responses

@@ -14,7 +14,7 @@ from canonjax.kalman.faults import is_singular
 from canonjax.kalman.first_state import widen
 from canonjax.kalman.loops import Scans
 from canonjax.kalman.scan import Forward, backward, forward, shifted
-from canonjax.kalman.swing import extremes_at
+from canonjax.kalman.swing import extremes_over
 from canonjax.kalman.system import System
 from canonjax.kalman.undetermined import running_shifts
 from canonjax.linalg import mm, mv, sandwich, symmetric
@@ -70,10 +70,7 @@ def run_forward(system: System, data: Segment, scans: Scans) -> tuple[Forward, E
     doubt = jnp.zeros_like(gains.P[0])
     if system.widening is not None:
         doubt = symmetric(sandwich(passed.response[at], passed.first.cov))
-    gaps = ~data.seen.all(1, keepdims=True)
-    unsteady = gaps | jnp.concatenate([jnp.ones((1, 1), bool), gaps[:-1]])
-    extremes = extremes_at(variances, jnp.linalg.diagonal(gains.weight), data.seen, unsteady)
-    extremes = extremes.max(1, where=data.inside[:, None], initial=0.0)
+    extremes = extremes_over(variances, jnp.linalg.diagonal(gains.weight), data.seen, data.inside)
     return passed, Ending(passed.x[at], gains.P[at] + doubt, doubt, loglik, extremes)
 
 

@@ -9,26 +9,41 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from canonjax.arrays import Array, namespace
 
-# Up to these factors a log-likelihood errs by about 1e-5 nat, and a covariance by about 1e-5 of itself.
-# Pairs are of the swing and of the loss within one sample.
-_MOST_FOR_LOGLIK, _MOST_FOR_MOMENTS, _MOST_WITH_SKEW = (1e10, 1e9), (1e8, 1e8), 1e9
-EXTREMES = 3  # for each output
+# The most swing, and the most loss within one sample. Up to these a log-likelihood errs by about 1e-5 nat, a covariance
+# by about 1e-5 of itself, and a second derivative by 1e-3.
+_MOST_FOR_LOGLIK, _MOST_FOR_MOMENTS, _MOST_FOR_BENDS = (1e10, 1e9), (1e8, 1e8), (1e12, 1e10)
+_MOST_WITH_SKEW = 1e9
+EXTREMES = 3  # for each output: its widest variance so far, the most that this fell, and the loss within one sample
 
 
 def no_extremes(outputs: int) -> np.ndarray:
     return np.zeros((EXTREMES, outputs))
 
 
-def extremes_at(variances: Array, precisions: Array, seen: Array, unsteady: Array) -> Array:
-    """From the diagonals of Sigma_e and of its inverse. A maximum joins them over samples.
+def extremes_after(before: Array, variances: Array, precisions: Array, seen: Array, unsteady: Array) -> Array:
+    """From the diagonals of Sigma_e and of its inverse. A maximum joins the extremes of a record's parts.
 
     A sample is `unsteady` if it is the first, has a gap or follows one. A rise elsewhere is only that from a small P0.
     """
-    counted = jnp.where(seen & unsteady, variances, 0.0)
-    return jnp.stack([counted, jnp.abs(seen / jnp.where(seen, variances, 1.0)), counted * precisions])
+    widest = jnp.maximum(before[0], jnp.where(seen & unsteady, variances, 0.0))
+    return jnp.maximum(before, _extremes(widest, variances, precisions, seen))
+
+
+def extremes_over(variances: Array, precisions: Array, seen: Array, inside: Array) -> Array:
+    """The same for a whole segment."""
+    gaps = ~seen.all(1, keepdims=True)
+    unsteady = gaps | jnp.concatenate([jnp.ones((1, 1), bool), gaps[:-1]])
+    variances, precisions = lax.stop_gradient((variances, precisions))
+    widest = lax.cummax(jnp.where(seen & unsteady, variances, 0.0))
+    return _extremes(widest, variances, precisions, seen).max(1, where=inside[:, None], initial=0.0)
+
+
+def _extremes(widest: Array, variances: Array, precisions: Array, seen: Array) -> Array:
+    return jnp.stack([widest, jnp.where(seen, jnp.abs(widest / variances), 0.0), variances * precisions])
 
 
 def skew_at(P: Array, W: Array) -> Array:
@@ -36,16 +51,18 @@ def skew_at(P: Array, W: Array) -> Array:
 
 
 def is_too_skewed(extremes: Array, skew: Array) -> Array:
-    return _swing(extremes) * skew > _MOST_WITH_SKEW
+    return extremes[1].sum() * skew > _MOST_WITH_SKEW
 
 
 def nan_if_lost(extremes: Array, wanted: Callable | None, skew: Array = 0.0) -> Array:
     """Otherwise zero: it is to be added to the log-likelihood."""
-    over_time, at_once = _MOST_FOR_MOMENTS if wanted else _MOST_FOR_LOGLIK
-    lost = (_swing(extremes) > over_time) | (extremes[2].max() > at_once) | is_too_skewed(extremes, skew)
+    lost = _exceeds(extremes, _MOST_FOR_MOMENTS if wanted else _MOST_FOR_LOGLIK) | is_too_skewed(extremes, skew)
     return namespace(lost).where(lost, np.nan, 0.0)
 
 
-def _swing(extremes: Array) -> Array:
-    """Summed over the outputs."""
-    return extremes[0].dot(extremes[1])
+def loses_second_derivatives(extremes: Array) -> Array:
+    return _exceeds(extremes, _MOST_FOR_BENDS)
+
+
+def _exceeds(extremes: Array, most: tuple[float, float]) -> Array:
+    return (extremes[1].sum() > most[0]) | (extremes[2].max() > most[1])

@@ -30,7 +30,7 @@ from canonjax.kalman.segment import (
     without_spare,
 )
 from canonjax.kalman.square_root import or_by_roots, solution_by_roots
-from canonjax.kalman.swing import nan_if_lost
+from canonjax.kalman.swing import loses_second_derivatives, nan_if_lost
 from canonjax.kalman.system import Gain, System, predict
 from canonjax.linalg import symmetric
 
@@ -88,7 +88,7 @@ def _loglik_and_autodiff(loglik: Callable, system: System, *data: Array) -> Arra
 def _loglik_by_scan(system: System, data: Segment) -> Array:
     """For second derivatives, which the roots lack where noise is zero. They are NaN if few digits are left."""
     ending = run_forward(system, data, SEQUENTIAL)[1]
-    return ending.loglik * (1 + nan_if_lost(ending.extremes / 10, None))
+    return ending.loglik * jnp.where(loses_second_derivatives(ending.extremes), jnp.nan, 1.0)
 
 
 def _loglik_by_roots(system: System, data: Segment) -> Array:

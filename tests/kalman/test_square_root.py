@@ -121,6 +121,13 @@ def test_precise_outputs_that_outnumber_the_states(noise):
     assert_right(everything(model, y), model, y)
 
 
+@pytest.mark.parametrize("noise", [1e-10, 1e-14])
+def test_precise_outputs_that_predict_each_other_only_after_the_first_sample(noise):
+    model = cj.Model([[0.5, 0.2], [1, 0]], np.eye(2), [[1, 2], [2, 4]], noise * np.eye(2), P0=np.eye(2))
+    y = np.array(cj.simulate(model, N, key=jax.random.key(0)).y)
+    assert_right(everything(model, y), model, y)
+
+
 def test_only_the_records_that_need_it_leave_a_collection():
     model, y = case(0)
     records = [y] * 4 + [case(0, gap=2)[1]] * 4
@@ -213,5 +220,10 @@ def test_the_roots_agree_with_the_passes_on_inputs_offsets_and_correlated_noise(
 
 
 def test_a_rise_from_a_known_start_is_no_swing():
-    first, later = (swing.extremes_at(np.array([v]), 1 / np.array([v]), True, v < 1) for v in (1e-20, 1.0))
-    assert swing.nan_if_lost(np.maximum(first, later), None) == 0
+    extremes, variances = swing.no_extremes(1), np.array([[1e-20], [1.0], [3.0], [1.0]])
+    for variance in variances:
+        extremes = swing.extremes_after(extremes, variance, 1 / variance, True, True)
+    np.testing.assert_allclose(extremes[:, 0], [3, 3, 1])
+    y = np.array([[0.0], [1], [np.nan], [3], [1]])
+    bend = jax.jit(jax.hessian(lambda Q: cj.loglik(cj.Model(1, 1, Q, 1e-14, P0=0), y)))(1.0)
+    np.testing.assert_allclose(bend, 3 / 2 - (1 + 4 / 2 + 4))  # of three independent steps

@@ -82,7 +82,7 @@ def _expectation(
     if system.P0 is not None:
         # A P0 and an R that vanish together draw a climb up a spike, on to where only rounding rises.
         sizes = jnp.abs(system.P0) + jnp.abs(system.noise[: system.order, : system.order])
-        loglik = jnp.where(jnp.sum(jnp.abs(slope) * sizes) > _STEEPEST, jnp.nan, loglik)
+        loglik = jnp.where(jnp.sum(jnp.abs(first.W) * sizes) > _STEEPEST, jnp.nan, loglik)
     return Expectation(loglik.sum(), score, second_moment, steady, signals, signals.square, first)
 
 
