@@ -51,7 +51,7 @@ def skew_at(P: Array, W: Array) -> Array:
 
 
 def is_too_skewed(extremes: Array, skew: Array) -> Array:
-    return extremes[1].sum() * skew > _MOST_WITH_SKEW
+    return (extremes[1].sum() + extremes[2].max()) * skew > _MOST_WITH_SKEW
 
 
 def nan_if_lost(extremes: Array, wanted: Callable | None, skew: Array = 0.0) -> Array:

@@ -175,6 +175,14 @@ def test_a_batch_needs_several_records():
         cj.fit_batch(record(0), FORM)
 
 
+def test_a_start_with_far_too_little_noise_is_no_spike():
+    y = 1e7 * draw(cj.Model(0.9, 1, 1, 1), 300, np.random.default_rng(0))
+    y[50:53] = np.nan
+    inits = cj.Model(0.5, 1, 1, 1), cj.Model(0.9, 1, 1e14, 1e14)
+    far, near = (cj.fit(y, cj.forms.custom(H=1), start="stationary", init=init) for init in inits)
+    assert far.converged and far.loglik == pytest.approx(near.loglik, abs=1e-3)
+
+
 @pytest.mark.parametrize(("noise", "records", "N"), [("innovations", 5, 30), ("full", 1, 120)])
 def test_an_estimated_first_state_reports_its_models_own_likelihood(noise, records, N):
     """Such fits often end with P0 far below the steady P, where a correction to the steady filter has no digits."""

@@ -124,6 +124,17 @@ def test_a_guess_of_far_too_much_noise_does_not_strand_the_dynamics(method):
         np.testing.assert_allclose(fit.params[:2], [20, 2], rtol=0.5)
 
 
+@pytest.mark.parametrize("method", ["em", "gradient"])
+def test_noises_that_are_guessed_in_the_wrong_ratio_reach_the_maximum(method):
+    form = cj.forms.physical(heater, HEATER, positive=HEATER)
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        truth, u = heater(HEATER | {"tau": 5.0, "q": 1e4, "r": 1e2}), 100 * rng.standard_normal((500, 1))
+        y = draw(truth, 500, rng, u)
+        best = cj.fit(y, cj.forms.custom(H=1, D=0), u=u, init=truth)
+        assert cj.fit(y, form, u=u, method=method).loglik == pytest.approx(best.loglik, abs=1e-3)
+
+
 @pytest.mark.parametrize("speed", [1e-3, 1, 1e4, 3e5, 1e9])
 def test_sampling_matches_the_matrix_exponential(speed):
     A, B, density = np.array([[-speed, 1], [0, -0.5]]), np.array([[0.0], [2]]), np.diag([1.0, 3])

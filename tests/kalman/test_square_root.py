@@ -121,7 +121,7 @@ def test_precise_outputs_that_outnumber_the_states(noise):
     assert_right(everything(model, y), model, y)
 
 
-@pytest.mark.parametrize("noise", [1e-10, 1e-14])
+@pytest.mark.parametrize("noise", [1e-6, 1e-10, 1e-14])
 def test_precise_outputs_that_predict_each_other_only_after_the_first_sample(noise):
     model = cj.Model([[0.5, 0.2], [1, 0]], np.eye(2), [[1, 2], [2, 4]], noise * np.eye(2), P0=np.eye(2))
     y = np.array(cj.simulate(model, N, key=jax.random.key(0)).y)
