@@ -131,7 +131,7 @@ def scored_from(system: System, feed: Feed, take: Callable, kept: Any, under_sma
         adjoint.r, adjoint.W, system.widening
     )
     moments += jnp.pad(total.reshape(shape), (0, r))
-    doubt = jnp.abs(first.cov * adjoint.W).sum((-2, -1)) + nan_if_lost(ending.extremes, None)
+    doubt = jnp.abs(first.cov * adjoint.W).sum((-2, -1)) + nan_if_lost(ending.extremes, None, adjoint.skew)
     return ending.loglik, moments, first, (doubt < _MOST_DOUBT) & jnp.isfinite(ending.loglik), kept
 
 

@@ -2,7 +2,7 @@
 
 The filter loses as many as an innovation's variance swings by: from a wide start, or from the end of a gap over which a
 trend or an unstable mode has grown, to its usual size. It loses more where one sample's outputs all but predict each
-other. The smoother's P - P W P loses a further factor, its skew, unless P is wide along the axes alone.
+other. The smoother's P - P W P, and the score, lose a further factor, its skew, unless P is wide along the axes alone.
 """
 
 from collections.abc import Callable

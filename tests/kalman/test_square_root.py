@@ -142,8 +142,9 @@ def test_the_parallel_recursions_give_way_too():
     np.testing.assert_allclose(cj.loglik(model, y, parallel=True), float(exact_filter(exact_arrays(model), y)[0]))
 
 
-def test_the_gradient_holds_where_a_noise_is_zero():
-    model, y = case(2)
+@pytest.mark.parametrize("changes", [{}, {"pole": 0.9, "gap": 0, "noise": 1e-6}])
+def test_the_gradient_holds_where_a_noise_is_zero(changes):
+    model, y = case(2, **changes)
     gradient, arrays = GRADIENT(model, y)[1], exact_arrays(model)
     step, base = Decimal("1e-30"), exact_filter(arrays, y)[0]
     for name in ("F", "H", "Q", "R", "x0", "P0", "P0_diffuse"):
