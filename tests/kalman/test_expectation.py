@@ -16,6 +16,8 @@ from canonjax.kalman.estep.power_sums import sums_of_whole
 from canonjax.kalman.lags import Padded
 from canonjax.kalman.system import System
 
+pytestmark = pytest.mark.usefixtures("without_roots")
+
 expect = small_jit(
     lambda route, system, records: route.expect(system, records, first_guess(system, np.nan * system.F), True),
     static_argnums=0,

@@ -15,6 +15,8 @@ from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
 import canonjax as cj
 
+pytestmark = pytest.mark.usefixtures("without_roots")
+
 STARTS = ["steady", "given", "diffuse"]
 
 

@@ -13,6 +13,8 @@ import canonjax as cj
 from canonjax.kalman import collection, pieces, stream
 from canonjax.parallel import split
 
+pytestmark = pytest.mark.usefixtures("without_roots")
+
 
 def close(found, expected, tolerance=1e-9):
     np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)

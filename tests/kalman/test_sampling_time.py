@@ -10,6 +10,8 @@ import canonjax as cj
 from canonjax import cli
 from canonjax.frames import resample
 
+pytestmark = pytest.mark.usefixtures("without_roots")
+
 MODEL = cj.Model(0.9, 1, 0.1, 0.2, B=1, dt=60)
 Y, U = np.random.default_rng(0).standard_normal((2, 40))
 KEY = jax.random.key(0)

@@ -6,6 +6,7 @@ from decimal import Decimal
 import jax
 import numpy as np
 import pytest
+import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
@@ -152,6 +153,27 @@ def test_the_gradient_holds_where_a_noise_is_zero(changes):
         direction = direction if name in "FH" else direction + direction.T
         slope = (exact_filter(arrays | {name: arrays[name] + step * exact(direction)}, y)[0] - base) / step
         np.testing.assert_allclose(np.vdot(getattr(gradient, name), direction), float(slope), rtol=1e-6)
+
+
+@pytest.mark.parametrize("noise", [1e-2, 1e-4])
+def test_a_wide_P0_on_two_sensors_of_one_state(noise):
+    """Their weighted mean is one sensor, and their difference is pure noise."""
+    F, Q, P0 = [[1, 0.1, 0], [0, 1, 0.1], [0, 0, 0.9]], np.diag([1e-4, 1e-4, 1e-2]), 1e6 * np.eye(3)
+    both = cj.Model(F, [[1, 0, 0], [1, 0, 0]], Q, noise * np.diag([1, 2.0]), P0=P0)
+    y = draw(both, N, np.random.default_rng(0))
+    expected = cj.loglik(cj.Model(F, [1, 0, 0], Q, noise * 2 / 3, P0=P0), y @ [2 / 3, 1 / 3])
+    expected += scipy.stats.norm.logpdf(y @ [1, -1], scale=np.sqrt(3 * noise)).sum()
+    np.testing.assert_allclose(LOGLIK(both, y), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("width", [1e16, 1e20])
+def test_the_gradient_where_the_record_leaves_the_first_state_undetermined(width):
+    """One sample then costs half the log determinant of H H'."""
+    rng = np.random.default_rng(6)
+    model = random_model(rng, 4, 2, correlated=True, P0=np.eye(4), P0_diffuse=width * np.eye(4))
+    y = draw(model, N, rng)
+    y[1:] = np.nan
+    np.testing.assert_allclose(GRADIENT(model, y)[1].H, -np.linalg.pinv(model.H).T, rtol=1e-5, atol=1e-5)
 
 
 def test_a_gap_past_the_range_of_the_roots_is_refused():

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
@@ -12,6 +11,8 @@ from reference import dense_posterior, draw, random_model
 
 import canonjax as cj
 from canonjax.kalman import forward_pass
+
+pytestmark = pytest.mark.usefixtures("without_roots")
 
 N = 100
 
@@ -116,25 +117,6 @@ def test_a_single_sample():
     smoothed = jax.jit(cj.rts_smoother)(model, y[:1], u[:1])
     close(smoothed.mean, dense_posterior(model, y[:1], u[:1])[1][:1])
     assert smoothed.lag_cov.shape == (0, 4, 4)
-
-
-@pytest.mark.parametrize("noise", [1e-2, 1e-4])
-def test_a_wide_P0_on_two_sensors_of_one_state(noise):
-    """Their weighted mean is one sensor, and their difference is pure noise."""
-    F, Q, P0 = [[1, 0.1, 0], [0, 1, 0.1], [0, 0, 0.9]], np.diag([1e-4, 1e-4, 1e-2]), 1e6 * np.eye(3)
-    both = cj.Model(F, [[1, 0, 0], [1, 0, 0]], Q, noise * np.diag([1, 2.0]), P0=P0)
-    y = draw(both, N, np.random.default_rng(0))
-    expected = cj.loglik(cj.Model(F, [1, 0, 0], Q, noise * 2 / 3, P0=P0), y @ [2 / 3, 1 / 3])
-    expected += scipy.stats.norm.logpdf(y @ [1, -1], scale=np.sqrt(3 * noise)).sum()
-    np.testing.assert_allclose(jax.jit(cj.loglik)(both, y), expected, atol=1e-4)
-
-
-@pytest.mark.parametrize("width", [1e16, 1e20])
-def test_the_gradient_where_the_record_leaves_the_first_state_undetermined(width):
-    """One sample then costs half the log determinant of H H'."""
-    model, y, u = case(6, width, gaps=0)
-    y[1:] = np.nan
-    close(GRADIENT(model, y, u)[1][0].H, -np.linalg.pinv(model.H).T, 1e-5)
 
 
 @pytest.mark.parametrize(("n", "m"), [(24, 1), (9, 16)])
