@@ -31,7 +31,7 @@ from canonjax.kalman.system import System
 _ROUNDING = 1e-12
 # Where noise is zero a root has no slope, so it gets this share of each standard deviation, or this much at least.
 _RIDGE, _LEAST_RIDGE = 1e-15, 1e-50
-_MOST_KEPT = 1 << 20
+_MOST_KEPT = 1 << 20  # numbers
 
 
 class _Belief(NamedTuple):
@@ -50,7 +50,7 @@ class _Belief(NamedTuple):
 class _Running(NamedTuple):
     predicted: _Belief
     loglik: Array
-    largest: Array  # of each output's predictions so far
+    largest: Array  # of each output's innovations so far
 
 
 class _Reflected(NamedTuple):
