@@ -29,6 +29,7 @@ from canonjax.kalman.system import System
 _ROW_NUMBERS = 1 << 18
 _SHORTEST_PIECE = 16
 _MOST_DOUBT = 1e8  # the factor by which an undetermined first state may magnify the rounding
+_SCORE_SLACK = 1e4  # the score bears this much more skew than the smoother's covariances
 
 
 class Scored(NamedTuple):
@@ -131,7 +132,8 @@ def scored_from(system: System, feed: Feed, take: Callable, kept: Any, under_sma
         adjoint.r, adjoint.W, system.widening
     )
     moments += jnp.pad(total.reshape(shape), (0, r))
-    doubt = jnp.abs(first.cov * adjoint.W).sum((-2, -1)) + nan_if_lost(ending.extremes, None, adjoint.skew)
+    doubt = jnp.abs(first.cov * adjoint.W).sum((-2, -1))
+    doubt += nan_if_lost(ending.extremes, None, adjoint.skew / _SCORE_SLACK)
     return ending.loglik, moments, first, (doubt < _MOST_DOUBT) & jnp.isfinite(ending.loglik), kept
 
 
