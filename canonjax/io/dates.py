@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
+from canonjax.calendars import monday_of
 from canonjax.sampling import Locate, regular_grid
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -68,8 +69,7 @@ def parse_times(cells: pd.Series, dayfirst: bool | None, locate: Locate) -> pd.S
 
 
 def _monday(year: int, week: int) -> str:
-    start = pd.Timestamp(year, 1, 4)  # by ISO 8601, the first week holds 4 January
-    return f"{start + pd.Timedelta(days=7 * (week - 1) - start.day_of_week):%Y-%m-%d}"
+    return f"{monday_of(week, pd.Timestamp(year, 1, 4)):%Y-%m-%d}"
 
 
 def _durations(cells: pd.Series) -> pd.Series:
