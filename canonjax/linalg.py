@@ -30,12 +30,12 @@ def _product(a: Array, b: Array) -> Array:
     small = 0 < inner <= _UNROLLED_INNER and a.shape[-2] * inner * b.shape[-1] <= _UNROLLED_VOLUME
     tiled = a.ndim == b.ndim == 2 and min(*a.shape, *b.shape) >= _TILED_SIDE and platform() == "cpu"
     if small and not tiled:
-        return _sum_of_outer_products(a, b)
+        return sum_of_outer_products(a, b)
     return jnp.matmul(a, b)
 
 
 @jax.jit
-def _sum_of_outer_products(a: Array, b: Array) -> Array:
+def sum_of_outer_products(a: Array, b: Array) -> Array:
     terms = (
         lax.slice_in_dim(a, k, k + 1, axis=-1) * lax.slice_in_dim(b, k, k + 1, axis=-2) for k in range(b.shape[-2])
     )

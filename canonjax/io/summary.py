@@ -122,13 +122,13 @@ def _predictor(fit: Fit, whole: bool) -> list[Table]:
 
     def matrix(title: str, name: str, names: Sequence[str]) -> Table:
         values, errors = (getattr(part, name)[:, : len(shown)] for part in (entries, stderr))
-        rows = [(row, *map(_with_error, values[i], errors[i], strict=False)) for i, row in enumerate(names)]
+        rows = [(row, *map(_with_error, values[i], errors[i], strict=True)) for i, row in enumerate(names)]
         return Table(title, ["", *shown], rows, note)
 
     gain = matrix("Predictor gain K", "K", [f"x{i + 1}" for i in range(fit.model.order)])
     if not note:
         return [gain, matrix("Innovation covariance Sigma_e", "Sigma_e", outputs)]
-    variances = map(_with_error, entries.Sigma_e.diagonal(), stderr.Sigma_e.diagonal(), strict=False)
+    variances = map(_with_error, entries.Sigma_e.diagonal(), stderr.Sigma_e.diagonal(), strict=True)
     return [gain, Table("Diagonal of Sigma_e", ["output", "variance"], list(zip(outputs, variances, strict=True)))]
 
 

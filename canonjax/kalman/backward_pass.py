@@ -12,7 +12,7 @@ from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.kalman.doubt import Doubt
-from canonjax.kalman.kernel import after, row
+from canonjax.kalman.kernel import after, copied_row
 from canonjax.kalman.passes import (
     Kind,
     State,
@@ -21,10 +21,9 @@ from canonjax.kalman.passes import (
     transition,
     unpacked,
     unpacked_system,
-    with_entries,
     with_row,
 )
-from canonjax.kalman.products import formed, onto, product, symmetric_sum, times
+from canonjax.kalman.products import onto, product, symmetric_sum, times
 from canonjax.kalman.settled import SETTLED, lengthened
 from canonjax.kalman.swing import skew_at
 
@@ -131,20 +130,18 @@ class Smoother:
             return (now[0] == later.at) | ((run == SETTLED) & (now[0] > 0) & now[3])
 
         at, r, rows, repeats = lax.while_loop(shares_gain, move, (later.at, later.r, state.rows, False))
-        slots = with_entries(state.slots, after(rows, state.slot), self.matrices(step))
         adjoint = Adjoint(at, later.origin, jnp.where(repeats, run, 0), step.skew, r, step.W, step.P)
-        return State(adjoint, state.slot + 1, rows, slots)
+        return state.turned(adjoint, rows, self.matrices(step))
 
     def passed(self, k: Array) -> Passed:
-        """Each table is read in one place: see `after`."""
-        n, m, own = self.n, self.m, formed(row(self.filter_rows, k))
+        n, m, own = self.n, self.m, copied_row(self.filter_rows, k)
         x, weighted, repeats, z, slot = jnp.split(own, [n, n + m, n + m + 1, len(own) - 1])
         return Passed(x, weighted, shared(repeats)[0] > 0, z, shared(slot)[0].astype(int))
 
     def step(self, later: Adjoint) -> Step:
         H, passed = self.system.H, self.passed(later.at - 1)
         shapes = (self.n, self.n), H.shape, (self.m, self.m) if self.needs_weight else H.shape
-        P, Kt, kept, _ = unpacked(formed(row(self.filter_slots, passed.slot)), *shapes)
+        P, Kt, kept, _ = unpacked(copied_row(self.filter_slots, passed.slot), *shapes)
         weight, weight_H = (kept, product(kept, H)) if self.needs_weight else (None, kept)
         A = transition(self.system, Kt)
         carried = product(later.W, A)
@@ -172,10 +169,10 @@ class Smoother:
     def doubt_turn(self, state: State, doubt: Doubt) -> State:
         later, step, k = state.progress, self.step(state.progress), state.progress.at - 1
         passed = step.passed
-        response = formed(row(self.responses, after(step.P, passed.slot))).reshape(self.n, -1)
+        response = copied_row(self.responses, after(step.P, passed.slot)).reshape(self.n, -1)
         moved = onto(doubt.shift, response)
         passed = passed._replace(x=passed.x + moved, weighted=passed.weighted - onto(moved, step.weight_H.T))
         r, vectors = self.sample(passed, later.r, step)
         rows = with_row(state.rows, k, [*vectors, state.slot])
-        slots = with_entries(state.slots, after(rows, state.slot), self.widened(step, product(doubt.root, response)))
-        return State(later._replace(at=k, skew=step.skew, r=r, W=step.W, P=step.P), state.slot + 1, rows, slots)
+        adjoint = later._replace(at=k, skew=step.skew, r=r, W=step.W, P=step.P)
+        return state.turned(adjoint, rows, self.widened(step, product(doubt.root, response)))

@@ -12,7 +12,7 @@ from jax import lax
 from canonjax.arrays import Array
 from canonjax.compiling import waited_for
 from canonjax.kalman.doubt import Doubt
-from canonjax.kalman.kernel import after, row
+from canonjax.kalman.kernel import after, copied_row
 from canonjax.kalman.passes import (
     Kind,
     State,
@@ -24,7 +24,7 @@ from canonjax.kalman.passes import (
     with_entries,
     with_row,
 )
-from canonjax.kalman.products import formed, onto, product, symmetric_sum, times
+from canonjax.kalman.products import onto, product, symmetric_sum, times
 from canonjax.kalman.segment import filled, filtered
 from canonjax.kalman.settled import SETTLED, lengthened, noise_floor
 from canonjax.kalman.swing import EXTREMES, extremes_after, nan_if_lost, no_extremes
@@ -129,8 +129,7 @@ class Filter:
         return (self.at(state) < self.samples) & state.has_room()
 
     def read(self, k: Array) -> Array:
-        """The sample, in one place: see `after`."""
-        return formed(row(self.z, k))
+        return copied_row(self.z, k)
 
     def seen(self, z: Array) -> Array:
         return ~jnp.isnan(shared(z)[: self.m])
@@ -144,9 +143,9 @@ class Filter:
         extremes = extremes_after(extremes, *update.diagonals, update.seen, run <= 0)
         run = lengthened(run, P, update.following, self.floor, lambda: transition(self.system, update.Kt))
         k, x, loglik, rows = self.means(state, update, repeats, run == SETTLED)
-        slots = with_entries(state.slots, after(rows, state.slot), self.matrices(P, update)) if self.wanted else None
+        matrices = self.matrices(P, update)
         P = lax.cond(run == SETTLED, lambda: P, lambda: update.following)
-        return State(Progress(self.start.left - k, run, loglik, x, P, extremes), state.slot + 1, rows, slots)
+        return state.turned(Progress(self.start.left - k, run, loglik, x, P, extremes), rows, matrices)
 
     def matrices(self, P: Array, update: Update) -> list[Array]:
         if self.wanted is filtered:
@@ -192,7 +191,7 @@ class Filter:
 
     def doubt_turn(self, now: tuple[State, Doubt, Array]) -> tuple[State, Doubt, Array]:
         state, before, responses = now
-        (left, run, loglik, x, P, extremes), slot, rows, slots = state
+        (left, run, loglik, x, P, extremes), slot, rows, _ = state
         k, response = self.at(state), before.response
         update = self.update(P, self.seen(z := self.read(k)))
         x_next, e, _, vectors = self.sample(z, x, update, False)
@@ -206,12 +205,10 @@ class Filter:
         elif self.wanted:
             responses = with_entries(responses, slot, [response])
             k = after(responses, k)
-        if self.wanted:
-            rows = with_row(rows, k, [*vectors, slot])
-            slots = with_entries(slots, after(rows, slot), matrices)
+        rows = with_row(rows, k, [*vectors, slot]) if self.wanted else None
         doubt = doubt._replace(response=moved - product(reach, update.Kt))
         doubt = doubt._replace(apart=(doubt.apart - 1) * doubt.exceeds(update.following))
         extremes = extremes_after(extremes, *update.diagonals, update.seen, True)
         loglik -= (update.constant_cost + cost) / 2
         progress = Progress(left - 1, run, loglik, x_next, update.following, extremes)
-        return State(progress, slot + 1, rows, slots), doubt, responses
+        return state.turned(progress, rows, matrices), doubt, responses

@@ -11,7 +11,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from canonjax.arrays import Array
 from canonjax.devices import platform
-from canonjax.kalman.products import LONGEST_SIDE
+from canonjax.kalman.products import LONGEST_SIDE, formed
 from canonjax.linalg import LARGEST_SWEEP
 
 FEW_STATES = 32
@@ -21,7 +21,8 @@ _LARGEST_GUEST = 25  # states and outputs
 def kernel(function: Callable, states: int, outputs: int) -> Callable:
     """The function, marked as one kernel if the system is small enough to gain. The mark changes no result.
 
-    Only for use under `small_jit`, as XLA's defaults would hand its products to a library. It must use every argument.
+    XLA's defaults would hand its products to a library, so outside `small_jit` use `guest_kernel`. The function must
+    use every argument.
     """
     whole = states + outputs <= LONGEST_SIDE and outputs <= LARGEST_SWEEP  # past that it would call LAPACK
 
@@ -53,3 +54,8 @@ def after(table: Array, k: Array) -> Array:
 
 def row(stack: Array, k: Array) -> Array:
     return lax.dynamic_index_in_dim(stack, k, keepdims=False, allow_negative_indices=False)
+
+
+def copied_row(table: Array, k: Array) -> Array:
+    """So that a kernel reads the table in one place, and not once for each use of the row: see `after`."""
+    return formed(row(table, k))

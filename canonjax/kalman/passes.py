@@ -20,7 +20,7 @@ import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array, namespace
-from canonjax.kalman.kernel import FEW_STATES, kernel
+from canonjax.kalman.kernel import FEW_STATES, after, kernel
 from canonjax.kalman.products import product
 from canonjax.kalman.system import System
 
@@ -49,6 +49,11 @@ class State(NamedTuple):
 
     def has_room(self) -> Any:
         return self.slots is None or self.slot < len(self.slots)
+
+    def turned(self, progress: Any, rows: Array, matrices: Sequence[Array]) -> State:
+        """After a turn that leaves these rows, and these matrices in its slot."""
+        slots = None if self.slots is None else with_entries(self.slots, after(rows, self.slot), matrices)
+        return State(progress, self.slot + 1, rows, slots)
 
 
 def with_entries(table: Array, k: Array, parts: Sequence[Any]) -> Array:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from canonjax.arrays import Array
+from canonjax.compiling import plain_products
 from canonjax.kalman.backward_pass import Adjoint, Smoother, last_adjoint
 from canonjax.kalman.doubt import Doubt
 from canonjax.kalman.forward_pass import Filter, Progress, room_for
@@ -115,6 +116,7 @@ class Pieces:
     def marked(self, run: Callable) -> Callable:
         if self.under_small_jit:
             return as_kernel(run, self.kind, self.wanted is filled)
+        run = plain_products(run)
         return run if self.kind.lanes else guest_kernel(run, self.kind.n, self.kind.m)
 
     def samples_in(self, piece: Array) -> Array:

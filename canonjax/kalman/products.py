@@ -10,8 +10,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from canonjax.arrays import Array
-from canonjax.compiling import plain_products
-from canonjax.linalg import symmetric
+from canonjax.linalg import sum_of_outer_products, symmetric
 
 # XLA writes its own code for a product with no side over the first size, and rows or columns within the second.
 LONGEST_SIDE, _NARROW = 128, 32
@@ -51,13 +50,11 @@ def formed(array: Array) -> Array:
     return lax.optimization_barrier(array)
 
 
-@plain_products
 def _product(a: Array, b: Array) -> Array:
     """Both `a` and the result may have spare columns, which fill out a tile."""
     a = a[:, : len(b)]
     if b.size <= _MOST_SUMMED and len(b) <= _MOST_TERMS:
-        a, b = formed(a), formed(b)
-        return formed(functools.reduce(operator.add, (a[:, k, None] * b[k] for k in range(len(b)))))
+        return formed(sum_of_outer_products(formed(a), formed(b)))
     if b.shape[1] > LONGEST_SIDE or min(a.shape) > LONGEST_SIDE:
         return formed(a) @ formed(b)
 

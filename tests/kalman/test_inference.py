@@ -248,7 +248,7 @@ def test_grad_matches_differences():
     for record in (y, np.where(np.arange(14)[:, None] == 3, np.nan, y)):
         moved = (jax.tree.map(lambda a, b, h=h: np.asarray(a) + h * np.asarray(b), model, other) for h in (1e-6, -1e-6))
         ahead, behind = (dense_posterior(varied, record, u)[0] for varied in moved)
-        along = sum(map(np.vdot, jax.tree.leaves(slope(model, record, u)), jax.tree.leaves(other), strict=False))
+        along = sum(map(np.vdot, jax.tree.leaves(slope(model, record, u)), jax.tree.leaves(other), strict=True))
         close(along, (ahead - behind) / 2e-6, 1e-6)
 
 

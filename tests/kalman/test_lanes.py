@@ -148,7 +148,7 @@ def test_the_gradient_of_a_stack_matches_differences(traced):
         steps = rng.standard_normal((3, 3)), at[1], rng.standard_normal(y.shape), rng.standard_normal(u.shape)
         ends = ([part + h * step for part, step in zip(at, steps, strict=True)] for h in (1e-6, -1e-6))
         ahead, behind = (cj.loglik(model.replace(F=F, R=R), y, u) for F, R, y, u in ends)
-        close(sum(map(np.vdot, slopes(*at), steps, strict=False)), (ahead - behind) / 2e-6, 1e-6)
+        close(sum(map(np.vdot, slopes(*at), steps, strict=True)), (ahead - behind) / 2e-6, 1e-6)
 
 
 def test_a_known_model_inside_jit_is_checked_and_keeps_a_wide_P0_exact():

@@ -2,6 +2,9 @@
 
 import copy
 import dataclasses
+import os
+import subprocess
+import sys
 import tracemalloc
 
 import jax
@@ -13,14 +16,16 @@ from reference import as_numpy, draw, random_model, riccati
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
 import canonjax as cj
+from canonjax.compiling import plain_products
 from canonjax.kalman import relay, stream
 from canonjax.kalman.inversion import invert_in_blocks
 from canonjax.kalman.observed import parts_of
+from canonjax.kalman.pieces import solution_by_pieces
 from canonjax.kalman.prior import known_start
-from canonjax.kalman.products import product
+from canonjax.kalman.segment import Segment, filtered
 from canonjax.kalman.settled import SETTLED
 from canonjax.kalman.system import System
-from canonjax.parallel import split
+from canonjax.parallel import cores, split
 
 
 def close(found, expected):
@@ -82,10 +87,32 @@ def test_large_systems(n, m, N):
         close(smoothed.y_std**2, missing * ((H @ smoothed.cov * H).sum(-1) + np.diag(model.R)))
 
 
-def test_the_matmul_precision_that_dynamax_sets_does_not_reach_the_products():
+def test_the_matmul_precision_that_dynamax_sets_does_not_reach_a_pass():
+    system = System.of(random_model(np.random.default_rng(0), 40, 2, P0=np.eye(40)))
+    data = Segment(np.zeros((9, 2)), np.zeros((9, 0)), np.ones((9, 2), bool), 8)
     with jax.default_matmul_precision("float32"):
-        assert "HIGHEST" in jax.jit(jax.numpy.matmul).lower(np.eye(40), np.eye(40)).as_text()
-        assert "HIGHEST" not in jax.jit(product).lower(np.eye(40), np.eye(40)).as_text()
+        usual, plain = (
+            str(jax.make_jaxpr(jit(jax.numpy.matmul))(np.eye(40), np.eye(40))) for jit in (jax.jit, plain_products)
+        )
+        traced = str(jax.make_jaxpr(lambda system: solution_by_pieces(system, data, filtered).loglik)(system))
+    assert "HIGHEST" in usual and "dot_general" in traced and "HIGHEST" not in plain + traced
+
+
+KERNELS = """
+import numpy as np, canonjax as cj
+rng = np.random.default_rng(0)
+model = cj.Model(0.5 * np.eye(6), rng.standard_normal((3, 6)), np.eye(6), np.eye(3), P0_diffuse=np.eye(6))
+cj.rts_smoother(model, np.where(rng.random((5000, 3)) < 0.1, np.nan, 1.0))
+"""
+
+
+@pytest.mark.skipif(cores() < 2, reason="XLA splits no kernel on one core")
+def test_a_pass_stays_one_kernel_on_several_cores():
+    """Split up it gives the same result, several times slower. Only XLA's log shows it."""
+    logging = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "thunk_emitter=3", "JAX_PLATFORMS": "cpu"}
+    log = subprocess.run([sys.executable, "-c", KERNELS], env=os.environ | logging, capture_output=True, text=True)
+    assert log.returncode == 0 and "thunk_emitter" in log.stderr
+    assert "as a call thunk" not in log.stderr
 
 
 @pytest.fixture
