@@ -17,6 +17,7 @@ from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
 from canonjax.forms.layout import Layout
 from canonjax.kalman.estep.expectation import Expectation
+from canonjax.kalman.kernel import kernel
 from canonjax.kalman.system import System
 from canonjax.linalg import invert_positive, mm, mv, one_by_one, ridged, sandwich, symmetric
 
@@ -128,7 +129,8 @@ class PlainEM(Method):
     def _step(self, route: Route, state: State, data: Data, limits: Limits) -> State:
         x = state.point.x + state.memory
         system = self.layout.system_of_values(x, data.variances)
-        expected = route.expect(system, data.records, first_guess(system, state.point.P))
+        expect = kernel(route.expect, *system.H.T.shape) if route.kind == "lags" else route.expect
+        expected = expect(system, data.records, first_guess(system, state.point.P))
         slope = expected.score
         if self.layout.start in ("stationary", "diffuse"):  # the first state's covariance moves with the model
             _, pull_back = jax.vjp(functools.partial(self.layout.started, variances=data.variances), system)

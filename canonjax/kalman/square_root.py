@@ -20,9 +20,10 @@ from canonjax.compiling import compiled
 from canonjax.kalman.basis import is_skewed
 from canonjax.kalman.branching import seldom
 from canonjax.kalman.faults import NotFinite, require_finite
-from canonjax.kalman.kernel import FEW_STATES, kernel
+from canonjax.kalman.kernel import kernel
 from canonjax.kalman.padding import by_length, segments
 from canonjax.kalman.prior import Start
+from canonjax.kalman.products import formed
 from canonjax.kalman.roots import root
 from canonjax.kalman.segment import Segment, Solution, filled, filtered, smoothed, without_spare
 from canonjax.kalman.system import System
@@ -100,7 +101,7 @@ def _known_by_roots(system: System, data: Segment, wanted: Callable | None) -> S
         return solution_by_roots(system, data, wanted)
 
     m, n = system.H.shape
-    return (kernel(solution, n, m) if n + m <= FEW_STATES else solution)(system, data)
+    return kernel(solution, n, m)(system, data)
 
 
 def _last_state(step: Callable, first: Any, samples: tuple[Array, ...], kept: int) -> Any:
@@ -188,22 +189,22 @@ def _reflected(joint: _Belief, n: int, y: Array, seen: Array) -> _Reflected:
     count, values = seen.sum(), jnp.pad(y, (n, 0))
     places = jnp.arange(len(values))
 
-    def reflect(now: tuple[_Belief, Array], is_output: Array) -> tuple:
-        (mean, rows), left = now
-        squares = jnp.where(left & ((places >= n) == is_output), (rows[: len(left)] ** 2).sum(1), -1.0)
+    def reflect(now: tuple[Array, Array, Array], is_output: Array) -> tuple:
+        mean, table, left = now  # the root's transpose, so that every sum runs along whole vector registers
+        squares = jnp.where(left & ((places >= n) == is_output), (table[:, : len(left)] ** 2).sum(0), -1.0)
         j = jnp.argmax(squares)
-        alive, here = squares[j] > 0, jnp.arange(len(rows)) == j
+        alive, here = squares[j] > 0, jnp.arange(len(mean)) == j
         norm = jnp.sqrt(jnp.where(alive, squares[j], 1.0))
-        unit = jnp.where(alive, rows[j], 0.0) / jnp.where(jnp.isinf(norm), jnp.nan, norm)
-        k, column = jnp.argmax(jnp.abs(unit)), rows @ unit
-        rows -= jnp.outer((column + jnp.sign(unit[k]) * rows[:, k]) / (1 + jnp.abs(unit[k])), unit)
-        rows = jnp.where(alive & (here[:, None] | (jnp.arange(len(unit)) == k)), 0.0, rows)
+        unit = jnp.where(alive, table[:, j], 0.0) / jnp.where(jnp.isinf(norm), jnp.nan, norm)
+        k, column = jnp.argmax(jnp.abs(unit)), unit @ table
+        table -= jnp.outer(unit, formed((column + jnp.sign(unit[k]) * table[k]) / (1 + jnp.abs(unit[k]))))
+        table = jnp.where(alive & (here | (jnp.arange(len(unit)) == k)[:, None]), 0.0, table)
         whitened = jnp.where(is_output, values[j] - mean[j], 0.0) / norm
-        return (_Belief(mean + column * whitened, rows), left & (places != j)), (column, j, norm, whitened, alive)
+        return (mean + column * whitened, table, left & (places != j)), (column, j, norm, whitened, alive)
 
     is_output = places < count
-    found: Any = lax.scan(reflect, (joint, jnp.pad(seen, (n, 0), constant_values=True)), is_output)
-    ((mean, rest), _), (columns, order, norms, whitened, alive) = found
+    found: Any = lax.scan(reflect, (joint.mean, joint.root.T, jnp.pad(seen, (n, 0), constant_values=True)), is_output)
+    (mean, rest, _), (columns, order, norms, whitened, alive) = found
     loglik = -jnp.sum(jnp.log(norms) + (whitened**2 + math.log(2 * math.pi)) / 2, where=is_output)
     norms = jnp.where(alive & (order == places[:, None]), norms, 0.0).sum(1)
-    return _Reflected(mean, lax.dynamic_slice_in_dim(columns, count, n).T, rest, norms, loglik)
+    return _Reflected(mean, lax.dynamic_slice_in_dim(columns, count, n).T, rest.T, norms, loglik)
