@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from canonjax.arrays import Array
+from canonjax.kalman.roots import root
 from canonjax.kalman.system import Gain, System, innovation_covariance, predict
 from canonjax.linalg import symmetric
 
@@ -27,10 +28,12 @@ def gain_slopes(system: System, directions: System, P: Array, d_P: Array, seen: 
     d_joint = directions.noise + half + half.mT + (d_P @ states.T).mT @ states.T
     through = jnp.hstack([jnp.eye(n), -gain.K])
     d_rows = (d_joint @ through.T).mT
-    scaled = d_joint[:, n:, n:] @ gain.weight
+    # Whitened on both sides. On one alone the sum below would lose twice the digits of Sigma_e's condition number.
+    white = root(gain.weight)
+    scaled = (d_joint[:, n:, n:] @ white).mT @ white
     d_following = d_rows @ through.T
     return GainSlopes(
-        gain, innovation_covariance(system, P), d_rows[..., n:] @ gain.weight, inner(scaled, scaled.mT) / 2,
+        gain, innovation_covariance(system, P), d_rows[..., n:] @ gain.weight, inner(scaled, scaled) / 2,
         following, symmetric(d_following),
     )  # fmt: skip
 

@@ -9,8 +9,10 @@ import canonjax as cj
 from canonjax.estimate.entries import linearise
 from canonjax.estimate.error_bars import exact_information, quick_information
 from canonjax.estimate.problem import Problem
+from canonjax.estimate.sensitivity import record_information
 from canonjax.estimate.uncertainty import RANK_TOLERANCE, scaled_spectrum
 from canonjax.forms.layout import layout_of
+from canonjax.kalman.system import System
 from canonjax.study.truth import true_values
 from canonjax.systems.concrete import as_concrete
 
@@ -76,3 +78,19 @@ def test_a_trend_with_hardly_any_noise_keeps_an_error_bar_on_its_variance(Q):
     dense = dense_fisher(model, ["Q[0,0]", "R[0,0]", "P0[0,0]"], np.zeros((N, 0)))
     assert bound.names == ("y_offset[0]", "Q[0,0]", "R[0,0]") and bound.rank == 2
     np.testing.assert_allclose(bound.params_stderr, [np.nan, *np.sqrt(np.diag(np.linalg.inv(dense)))[:2]], rtol=1e-4)
+
+
+def test_precise_outputs_that_outnumber_the_states_cost_the_information_no_digits():
+    """Moving H out of its range tells ever more as R vanishes. What is left for H's scale has a limit."""
+    rng = np.random.default_rng(0)
+    H = rng.standard_normal((4, 2))
+    theta = np.zeros((2, 6, 2))
+    theta[:, 2:] = rng.standard_normal((4, 2))
+    theta[0, 2:] += H
+    directions = System(theta, np.zeros((2, 6, 6)), np.zeros((2, 2)), np.zeros((2, 2, 2)), None)
+
+    def left_for_the_scale(noise):
+        system = System.of(cj.Model(0.5 * np.eye(2), H, np.eye(2), noise * np.eye(4), P0=np.eye(2)))
+        return 1 / np.linalg.inv(record_information(system, directions, [np.zeros((50, 4))]))[0, 0]
+
+    assert left_for_the_scale(1e-10) == pytest.approx(left_for_the_scale(1e-5), rel=1e-3)
