@@ -1,5 +1,6 @@
 """From finished runs to the arrays of a Fit."""
 
+import contextlib
 import functools
 from collections.abc import Container, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from canonjax.estimate.result import Trace
 from canonjax.estimate.runs import Runs
 from canonjax.estimate.status import Status
 from canonjax.forms.layout import Layout
+from canonjax.kalman.faults import NotFinite
 from canonjax.kalman.system import System
 from canonjax.model import Model
 
@@ -52,7 +54,8 @@ def count_first_rows(fields: Fields, layout: Layout, parts: Sequence[Problem], w
             model = started_at_row_zero(model, wholes[i])
             put(fields["model"], i, model)
         comparable = as_if_all_rows(fields["loglik"][i] + fields["start_cost"][i], parts[i], wholes[i])
-        fields["loglik"][i] = whole_loglik(model, wholes[i])
+        with contextlib.suppress(NotFinite):  # an unstable plant overflows in them, and keeps that of the fitted rows
+            fields["loglik"][i] = whole_loglik(model, wholes[i])
         fields["start_cost"][i] = comparable - fields["loglik"][i]
 
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from canonjax.estimate.noise_starts import unseen_covariance
+from canonjax.estimate.prepare import scaling_of
 from canonjax.estimate.problem import Problem
 from canonjax.estimate.regularised import cholesky
 from canonjax.forms.layout import Layout
@@ -54,14 +55,19 @@ def leaves_out_rows(layout: Layout, ys: Signals, delay: Sequence[int]) -> bool:
     return has_unknown_past(layout, delay) or (layout.start == "diffuse" and any(np.isnan(y[0]).all() for y in ys))
 
 
-def fitted_rows(layout: Layout, ys: Signals, us: Signals, delay: Sequence[int]) -> tuple[Signals, Signals]:
-    """Where it `leaves_out_rows`. A diffuse start holds for the first row that has an output."""
-    if any(delay):
-        ys, us = aligned(ys, us, delay)
+def from_first_outputs(layout: Layout, ys: Signals, us: Signals) -> tuple[Signals, Signals]:
+    """A diffuse start holds for the first row that has an output. A record that has none stays whole."""
     if layout.start != "diffuse":
         return ys, us
-    firsts = {i: int(np.isnan(y).all(1).argmin()) for i, y in enumerate(ys) if not np.isnan(y).all()} or {0: 0}
-    return [ys[i][k:] for i, k in firsts.items()], [us[i][k:] for i, k in firsts.items()]
+    firsts = [int(np.isnan(y).all(1).argmin()) for y in ys]
+    return [y[k:] for y, k in zip(ys, firsts, strict=True)], [u[k:] for u, k in zip(us, firsts, strict=True)]
+
+
+def fitted_rows(layout: Layout, ys: Signals, us: Signals, delay: Sequence[int]) -> tuple[Signals, Signals]:
+    """Where it `leaves_out_rows`."""
+    ys, us = from_first_outputs(layout, *(aligned(ys, us, delay) if any(delay) else (ys, us)))
+    kept = [i for i, y in enumerate(ys) if layout.start != "diffuse" or not np.isnan(y).all()] or [0]
+    return [ys[i] for i in kept], [us[i] for i in kept]
 
 
 def input_offset(layout: Layout, us: Signals, delay: Sequence[int], mean: np.ndarray) -> np.ndarray:
@@ -76,8 +82,9 @@ def fitted_part(layout: Layout, problem: Problem, u_offset: np.ndarray | None = 
     """The problem that is solved in place of this one."""
     if not leaves_out_rows(layout, problem.ys, problem.delay):
         return problem
-    if u_offset is None:
-        u_offset = input_offset(layout, problem.us, problem.delay, problem.scaling.u_mean)
+    if u_offset is None:  # before the first output the plant may have been off
+        ys, us = fitted_rows(layout, problem.ys, problem.us, ())
+        u_offset = input_offset(layout, us, problem.delay, scaling_of(ys, us, layout.offset).u_mean)
     ys, us = fitted_rows(layout, problem.ys, problem.us, problem.delay)
     return Problem(ys, us, layout.offset, (0,) * layout.inputs, u_offset)
 

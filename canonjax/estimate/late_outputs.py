@@ -21,13 +21,11 @@ _TRIAL_ITERATIONS = 5
 
 
 def has_late_outputs(layout: Layout, problem: Problem) -> bool:
-    """Twice as many early outputs as states leave no mode to hide."""
+    """However many outputs are early, a mode may show in the others alone."""
     if layout.start != "diffuse" or not problem.has_gaps:
         return False
-    n, m = layout.form.order, layout.outputs
-    needed = -(-n // m)  # rows, for as many values as states
-    early = min((~np.isnan(y[:needed])).all(0).sum() for y in problem.ys)
-    return bool(early < min(m, 2 * n))
+    needed = -(-layout.form.order // layout.outputs)  # rows, for as many values as states
+    return any(np.isnan(y[:needed]).any() for y in problem.ys)
 
 
 def narrowed(layout: Layout, problem: Problem) -> Problem:

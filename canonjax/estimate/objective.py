@@ -10,6 +10,7 @@ from jax import lax
 from canonjax.arrays import Array
 from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
+from canonjax.estimate.tangent_filter import information_along
 from canonjax.forms.layout import Layout
 from canonjax.kalman.estep.expectation import Expectation
 from canonjax.kalman.estep.information import information, visibility
@@ -27,6 +28,7 @@ LEAST_DAMPING = 1e-10
 _NEGLIGIBLE_SLOPE = 1e-10  # nats
 # By `_information_size`. At the first a step with the information matrix takes about a third of a second.
 _COSTLY, _LARGE = 2.5e6, 2.5e7
+_BY_SAMPLES = 1e5  # past this, summing it sample by sample would take seconds for each step
 
 
 class Curvature(NamedTuple):
@@ -116,7 +118,11 @@ def curvature(layout: Layout, data: Data, x: Array, system: System, expected: Ex
     matrix, metric = map(_block_diagonal, zip(*blocks, strict=True))
 
     along = jax.linearize(lambda x: layout.system(x, data.variances)._replace(widening=None), x)[1]
-    matrix += information(system, expected, jax.vmap(along)(jnp.eye(len(x))))
+    directions = jax.vmap(along)(jnp.eye(len(x)))
+    if data.rows is not None and _information_size(layout) < _BY_SAMPLES:
+        matrix += information_along(system, directions, expected.steady.P, data.rows)
+    else:
+        matrix += information(system, expected, directions)
     if layout.form.prior:
         slopes = jax.jacfwd(lambda x: _prior_errors(layout, data, x))(x)
         matrix += slopes.T @ slopes

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from canonjax.estimate.gaps import fill_gaps, redraw_gaps
+from canonjax.estimate.unwatched import unwatched_channels
 from canonjax.records import driving_inputs
 
 _PIECE = 1 << 14  # samples worked on at once
@@ -29,7 +30,12 @@ def standardise(ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool
 
 
 def scaling_of(ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool) -> Scaling:
-    return Scaling(*_mean_and_scale(ys, offset), *_mean_and_scale(us, offset), float(offset))
+    u_mean, u_scale = _mean_and_scale(us, offset)
+    if offset and len(u_mean) and any(np.isnan(y.sum()) for y in ys):
+        # The first state's width follows the measured outputs, and could not reach a mean that they never came near.
+        first = np.mean([u[np.isnan(y).all(1).argmin()] for y, u in zip(ys, us, strict=True)], 0)
+        u_mean = np.where(unwatched_channels(ys, us)[-len(first) :], first, u_mean)
+    return Scaling(*_mean_and_scale(ys, offset), u_mean, u_scale, float(offset))
 
 
 def scaled_pieces(

@@ -8,6 +8,8 @@ import numpy as np
 
 from canonjax.arrays import Array
 from canonjax.estimate.prepare import Scaling, scaled, scaling_of
+from canonjax.estimate.tangent_filter import Rows
+from canonjax.estimate.unwatched import unwatched_channels
 from canonjax.kalman.estep.by_filter import expect_from_filter
 from canonjax.kalman.estep.by_lags import expect_from_lags
 from canonjax.kalman.estep.by_varying import expect_from_passes, expect_from_scan
@@ -26,6 +28,7 @@ _SAMPLES_A_LAG = 16
 _LONG = 4096  # samples
 # So many records gain by pieces as short as they are and, if complete, by sharing their varying gains in one scan.
 _MANY_RECORDS = 8
+_LEAST_ROOM = 1 << 18  # numbers, so that most lengths of `Rows` are compiled as one
 
 
 class Route(NamedTuple):
@@ -55,6 +58,7 @@ class Data(NamedTuple):
     records: Any  # LagSums, Cut or Padded, by the route
     variances: Array
     y_mean: Array
+    rows: Rows | None = None  # only where the information must be summed sample by sample
 
 
 class Survey(NamedTuple):
@@ -141,8 +145,17 @@ class Problem:
         key = route.lags, route.piece
         if key not in self._data:
             records = self._compressed(route.lags) if route.kind == "lags" else self._whole(route.piece)
-            self._data[key] = Data(records, self.start_variances, self.scaling.y_mean)
+            self._data[key] = Data(records, self.start_variances, self.scaling.y_mean, self._rows)
         return self._data[key]
+
+    @cached_property
+    def _rows(self) -> Rows | None:
+        """The quick information takes every sample as measured, which overstates it by any move that a gap hides."""
+        if not (self.has_gaps and unwatched_channels(self.ys, self.us).any()):
+            return None
+        z = np.concatenate(self.centred())
+        spare = max(padded_length(len(z)), _LEAST_ROOM // z.shape[1]) - len(z)
+        return Rows(np.pad(z, ((0, spare), (0, 0))), np.cumsum([0, *self.lengths]))
 
     def centred(self) -> list[np.ndarray]:
         """The records z in their own units, with NaN in the gaps."""

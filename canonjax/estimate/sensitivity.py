@@ -16,14 +16,14 @@ from jax import lax
 from canonjax.arrays import Array
 from canonjax.compiling import small_jit
 from canonjax.estimate.entries import Linearised
-from canonjax.estimate.gain_slopes import GainSlopes, gain_slopes, inner
+from canonjax.estimate.gain_slopes import inner
+from canonjax.estimate.tangent_filter import Tangents, step
 from canonjax.estimate.uncertainty import left_for, whitening
 from canonjax.estimate.wide_sensitivity import WideDirections, wide_sweep
-from canonjax.kalman.system import Gain, System
+from canonjax.kalman.system import System
 
 _BLOCK = 256  # samples
 _TOGETHER = 32  # complete records that share their gains
-_SETTLED = 1e-15
 _SETTLING = 50  # samples after a gap, as a rule
 _MOST_PASSES = 4
 _ABSORBED = 1e-20
@@ -114,11 +114,7 @@ def _groups(records: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
 
 
 class _Running(NamedTuple):
-    slopes: GainSlopes
-    settled: Array  # whether `slopes` holds again while the outputs `seen` are
-    seen: Array
-    x: Array  # (records, n)
-    d_x: Array  # (directions, records, n)
+    tangents: Tangents
     matrix: Array
     first: Array  # (records, n, directions): each record's own rows of `matrix` for its first state
     r: Array  # each record's score in its first state
@@ -128,16 +124,11 @@ def _sweep(
     system: System, directions: System, group: list[np.ndarray], noise_free: bool, shift: Array, d_shift: Array
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     (count, n), width, kept = directions.x0.shape, 1 if len(group) == 1 else _TOGETHER, len(group)
-    m = len(system.noise) - n
-    square, weight = np.zeros((count, count)), np.zeros((m, m))
-    gain = Gain(system.P0, np.zeros((n, m)), np.zeros((n, n)), weight, np.float64(0))
-    state = _Running(
-        GainSlopes(gain, weight, np.zeros((count, n, m)), square, system.P0, directions.P0), np.False_,
-        np.ones(m, bool), np.asarray(system.x0) + np.pad(shift, ((0, width - kept), (0, 0))),
-        np.asarray(directions.x0)[:, None] + np.pad(d_shift, ((0, 0), (0, width - kept), (0, 0))), square,
-        np.zeros((width, n, count)), np.zeros((width, n)),
-    )  # fmt: skip
-    total = square
+    x = np.asarray(system.x0) + np.pad(shift, ((0, width - kept), (0, 0)))
+    d_x = np.asarray(directions.x0)[:, None] + np.pad(d_shift, ((0, 0), (0, width - kept), (0, 0)))
+    total = square = np.zeros((count, count))
+    tangents = Tangents.first(system, directions, x, d_x)
+    state = _Running(tangents, square, np.zeros((width, n, count)), np.zeros((width, n)))
     for start in range(0, len(group[0]), _BLOCK):
         z, lengths = np.zeros((_BLOCK, width, group[0].shape[1])), np.zeros(width, int)
         for i, piece in enumerate(record[start : start + _BLOCK] for record in group):
@@ -150,36 +141,10 @@ def _sweep(
 
 @small_jit
 def _block(system: System, directions: System, state: _Running, z: Array, lengths: Array, noise_free: Array) -> Array:
-    (m, n), with_verdict = system.H.shape, functools.partial(_whether_settled, system)
+    def add(k: Array, state: _Running) -> _Running:
+        tangents, sample = step(system, directions, state.tangents, z[k], (k < lengths)[:, None], noise_free)
+        of_first = sample.weighted[-system.order :]
+        first = state.first + jnp.einsum("irm,prm->rip", of_first, sample.d_y)
+        return _Running(tangents, state.matrix + sample.information, first, state.r + (of_first * sample.e).sum(-1).T)
 
-    def step(k: Array, state: _Running) -> _Running:
-        y, u, inside = z[k, :, :m], z[k, :, m:], (k < lengths)[:, None]
-        seen = ~jnp.isnan(y[0])
-        slopes, settled = lax.cond(
-            state.settled & (seen == state.seen).all(),
-            lambda: (state.slopes, state.settled),
-            lambda: with_verdict(gain_slopes(system, directions, state.slopes.P, state.slopes.d_P, seen), state.slopes),
-        )
-        gain, regressors = slopes.gain, jnp.hstack([state.x, u])
-        ahead = regressors @ system.theta.T
-        d_ahead = (directions.theta @ regressors.T).mT + state.d_x @ system.theta[:, :n].T
-        e = jnp.where(inside & seen & ~noise_free, y - ahead[:, n:], 0.0)
-        d_y = jnp.where(inside, d_ahead[..., n:], 0.0)
-        weighted = d_y @ gain.weight
-        return _Running(
-            slopes, settled, seen, jnp.where(inside, ahead[:, :n] + e @ gain.K.T, 0.0),
-            jnp.where(inside, d_ahead[..., :n] - d_y @ gain.K.T + (slopes.d_K @ e.T).mT, 0.0),
-            state.matrix + inner(weighted, d_y) + inside.sum() * slopes.information,
-            state.first + jnp.einsum("irm,prm->rip", weighted[-n:], d_y),
-            state.r + (weighted[-n:] * e).sum(-1).T,
-        )  # fmt: skip
-
-    return lax.fori_loop(0, lengths.max(), step, state)
-
-
-def _whether_settled(system: System, slopes: GainSlopes, last: GainSlopes) -> tuple[GainSlopes, Array]:
-    spread = jnp.sqrt(jnp.abs(jnp.diagonal(slopes.P)) + jnp.diagonal(system.noise)[: system.order])
-    size = jnp.outer(spread, spread)
-    d_size = jnp.max(jnp.abs(slopes.d_P) / jnp.where(size > 0, size, jnp.inf), (1, 2), keepdims=True) * size
-    still = (jnp.abs(slopes.P - last.P) <= _SETTLED * size).all()
-    return slopes, still & (jnp.abs(slopes.d_P - last.d_P) <= 10 * _SETTLED * d_size).all()
+    return lax.fori_loop(0, lengths.max(), add, state)

@@ -7,9 +7,10 @@ import numpy as np
 from scipy.linalg.blas import dtbsv
 
 from canonjax.arrays import as_count
-from canonjax.estimate.delays import aligned, has_unknown_past, with_unknown_start
+from canonjax.estimate.delays import aligned, from_first_outputs, leaves_out_rows, with_unknown_start
 from canonjax.estimate.prepare import scaling_of
 from canonjax.estimate.result import Fit
+from canonjax.forms.layout import Layout
 from canonjax.kalman.inference import kalman_filter, rts_smoother
 from canonjax.kalman.observed import checked_records
 from canonjax.model import Model
@@ -76,8 +77,11 @@ def validate(model: Model | Fit, y: Any = None, u: Any = None, *, lags: int | No
     lags = int(np.clip(max(records.lengths) // 5, 1, 20)) if lags is None else as_count("lags", lags)
     if lags > min(MOST_LAGS, max(records.lengths)):
         raise ValueError(f"lags is {lags}, expected at most {MOST_LAGS} and the record's {max(records.lengths)}")
-    skips = layout and has_unknown_past(layout, model.delay.tolist()) and min(records.lengths) > model.delay.max()
-    predicted, residuals, simulated = (_responses_after_delays if skips else _responses)(model, records)
+    longest = model.delay.max(initial=0)
+    if layout and leaves_out_rows(layout, records.y, model.delay.tolist()) and min(records.lengths) > longest:
+        predicted, residuals, simulated = _responses_in_fitted_rows(layout, model, records)
+    else:
+        predicted, residuals, simulated = _responses(model, records)
     measured, joined = np.concatenate(list(records.y)), _joined(residuals, lags, np.nan)
     return Validation(
         _fit_percent(measured, np.concatenate(predicted)), _fit_percent(measured, np.concatenate(simulated)),
@@ -126,14 +130,19 @@ def _responses(model: Model, records: Records) -> list[list[np.ndarray]]:
     return [*_one_step(model, records), _simulated(model, records)]
 
 
-def _responses_after_delays(model: Model, records: Records) -> list[list[np.ndarray]]:
-    """As in the fit, without the first rows, which answer to inputs from before the record."""
-    ys, us = aligned(records.y, records.u, model.delay.tolist())
+def _responses_in_fitted_rows(layout: Layout, model: Model, records: Records) -> list[list[np.ndarray]]:
+    """As in the fit, without the first rows that have no output, or that answer to inputs from before the record."""
+    delayed = aligned(records.y, records.u, model.delay.tolist()) if model.delay.any() else (records.y, records.u)
+    ys, us = from_first_outputs(layout, *delayed)
     prompt = as_concrete(Model.unchecked(model.dt, 0 * model.delay, **model.arrays()))
     if not prompt.P0_diffuse.any():
         prompt = with_unknown_start(prompt, scaling_of(ys, us, True).y_scale ** 2)
-    blank = np.full((records.lengths[0] - len(ys[0]), model.n_outputs), np.nan)
-    return [[np.vstack([blank, one]) for one in kind] for kind in _responses(prompt, replace(records, y=ys, u=us))]
+
+    def lengthened(values: np.ndarray, length: int) -> np.ndarray:
+        return np.pad(values, ((length - len(values), 0), (0, 0)), constant_values=np.nan)
+
+    kinds = _responses(prompt, replace(records, y=ys, u=us))
+    return [list(map(lengthened, kind, records.lengths, strict=True)) for kind in kinds]
 
 
 def _one_step(model: Model, records: Records) -> tuple[list[np.ndarray], list[np.ndarray]]:

@@ -5,6 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+from reference import draw
 
 import canonjax as cj
 
@@ -41,6 +42,17 @@ def test_an_output_that_begins_late_has_the_pole_of_the_stationary_likelihood(ro
         fit, exact = cj.fit(y, FORM), cj.fit(y, FORM, start="stationary")
         assert fit.converged and fit.loglik == pytest.approx(cj.loglik(fit.model, y), abs=1e-8)
         assert abs(fit.model.F - exact.model.F)[1, 1] < 0.25 * fit.stderr.F[1, 1]
+
+
+@pytest.mark.parametrize("rows", [5, 10])
+def test_late_outputs_that_alone_show_a_mode_beside_many_early_ones(rows):
+    H = np.repeat(np.eye(2), [4, 2], axis=0)
+    form = cj.forms.custom(F=[[np.nan, 0], [0, np.nan]], H=H, Q="diagonal", R="diagonal")
+    for seed in range(4):
+        y = draw(cj.Model(np.diag([0.5, 0.8]), H, np.eye(2), np.eye(6)), 150, np.random.default_rng(seed))[40:]
+        y[:rows, 4:] = np.nan
+        fit, exact = cj.fit(y, form), cj.fit(y, form, start="stationary")
+        assert fit.converged and abs(fit.model.F - exact.model.F)[1, 1] < 0.03
 
 
 def test_a_slow_transient_keeps_the_usual_width():

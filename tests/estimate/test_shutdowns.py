@@ -1,0 +1,107 @@
+"""Records whose inputs move far while outputs are not measured. They must fit as well as calm ones."""
+
+import numpy as np
+import pytest
+from dense import dense_gauss_newton, scaled_gap
+from reference import draw, random_model
+
+import canonjax as cj
+from canonjax.compiling import small_jit
+from canonjax.estimate.tangent_filter import Rows, information_along
+from canonjax.estimate.unwatched import unwatched_channels
+from canonjax.kalman.system import System
+
+FORM = cj.forms.custom(F=np.full((2, 2), np.nan), H=np.eye(2), Q="diagonal", R="diagonal", feedthrough=False)
+PLANT = cj.Model([[0.7, 0.2], [-0.1, 0.5]], np.eye(2), 0.1 * np.eye(2), 0.2 * np.eye(2), B=[0.5, 0.9])
+DYNAMICS = [f"F[{i},{j}]" for i in range(2) for j in range(2)] + ["B[0,0]", "B[1,0]"]
+
+
+def record(level, off, model=PLANT, seed=0):
+    """The input works about `level`, and is zero in the rows that are `off`."""
+    rng = np.random.default_rng(seed)
+    u = level + rng.standard_normal((600, 1))
+    u[off] = 0
+    y = draw(model.replace(u_offset=level), 600, rng, u)
+    y[20] = np.nan
+    return y, u
+
+
+def dynamics(fit, values="params"):
+    return getattr(fit, values)[[fit.names.index(name) for name in DYNAMICS]]
+
+
+@pytest.mark.parametrize("level", [50, 1000])
+@pytest.mark.parametrize(("off", "gap", "kept"), [(slice(400, None), slice(300, None), slice(300)),
+                                                  (slice(1, 200), slice(300), slice(300, None))])  # fmt: skip
+def test_a_shutdown_before_or_after_the_outputs_changes_nothing(level, off, gap, kept):
+    y, u = record(level, off)
+    y[gap], y[320] = np.nan, np.nan
+    fit, cut = cj.fit(y, FORM, u=u), cj.fit(y[kept], FORM, u=u[kept])
+    assert fit.converged and fit.aic == pytest.approx(cut.aic, abs=0.01)
+    np.testing.assert_allclose(dynamics(fit), dynamics(cut), atol=1e-3)
+    np.testing.assert_allclose(dynamics(fit, "params_stderr"), dynamics(cut, "params_stderr"), rtol=1e-2)
+
+
+@pytest.mark.parametrize("level", [50, 1000])
+def test_a_shutdown_that_has_died_away_within_a_gap_changes_nothing(level):
+    (y, u), (calm, still) = record(level, slice(160, 300)), record(0, slice(160, 300))
+    y[150:450] = calm[150:450] = np.nan
+    fit, expected = cj.fit(y, FORM, u=u), cj.fit(calm, FORM, u=still)
+    assert fit.converged and fit.loglik == pytest.approx(expected.loglik, abs=0.01)
+    np.testing.assert_allclose(dynamics(fit), dynamics(expected), atol=1e-3)
+
+
+@pytest.mark.parametrize("level", [10, 50, 1000])
+@pytest.mark.parametrize("seed", range(2))
+def test_a_shutdown_that_one_sensor_misses(level, seed):
+    y, u = record(level, slice(160, 300), seed=seed)
+    y[150:450, 1] = np.nan
+    fit = cj.fit(y, FORM, u=u)
+    from_truth = cj.fit(y, FORM, u=u, init=PLANT.replace(u_offset=level))
+    assert fit.converged and from_truth.converged and fit.loglik > from_truth.loglik - 1e-3
+    errors = dynamics(fit) - np.r_[np.ravel(PLANT.F), np.ravel(PLANT.B)]
+    assert (np.abs(errors) < 4 * dynamics(fit, "params_stderr")).all()
+
+
+def test_validation_begins_where_the_fit_does():
+    y, u = record(0, slice(0), PLANT.replace(x0=[30, 30]))
+    blank = np.full((50, 2), np.nan)
+    late = cj.validate(cj.fit([np.vstack([blank, y]), blank], FORM, u=[np.vstack([u[:50], u]), u[:50]]))
+    cut = cj.validate(cj.fit(y, FORM, u=u))
+    for name in ("prediction_fit", "simulation_fit", "residual_variance"):
+        np.testing.assert_allclose(getattr(late, name), getattr(cut, name), rtol=1e-4)
+    assert [own.shape for own in late.residuals] == [(650, 2), (50, 2)]
+
+
+def test_an_unstable_plant_that_is_logged_late():
+    rng, x, rows = np.random.default_rng(0), np.zeros(2), []
+    for _ in range(800):
+        y = x + 0.3 * rng.standard_normal(2)
+        rows.append([*y, u := rng.standard_normal() - 0.8 * y[0]])
+        x = np.array([1.2, 0.5]) * x + u + 0.3 * rng.standard_normal(2)
+    y, u = np.hsplit(np.array(rows), [2])
+    y[:300] = y[320] = np.nan
+    fit, cut = cj.fit(y, FORM, u=u), cj.fit(y[300:], FORM, u=u[300:])
+    assert fit.converged and fit.model.F[0, 0] == pytest.approx(1.2, abs=0.1)
+    np.testing.assert_allclose([fit.loglik, fit.aic, *fit.params], [cut.loglik, cut.aic, *cut.params], rtol=1e-6)
+
+
+def test_scattered_gaps_hide_no_move():
+    y, u = record(1000, slice(160, 300))
+    y[np.random.default_rng(0).random(y.shape) < 0.8] = np.nan
+    assert not unwatched_channels([y], [u]).any()
+    y[150:450, 1] = np.nan
+    assert unwatched_channels([y], [u]).tolist() == [True, False, True]
+
+
+def test_the_information_along_records_is_the_dense_one():
+    rng = np.random.default_rng(0)
+    model, z = random_model(rng, 2, 2, 1, P0=np.eye(2)), rng.standard_normal((30, 3))
+    z[:, :2][rng.random((30, 2)) < 0.3] = np.nan
+    system, names = System.of(model), ["F[0,1]", "H[1,0]", "R[1,1]"]
+    theta, noise = np.zeros((3, 4, 3)), np.zeros((3, 4, 4))
+    theta[0, 0, 1] = theta[1, 3, 0] = noise[2, 3, 3] = 1
+    directions = System(theta, noise, np.zeros((3, 2)), np.zeros((3, 2, 2)), None)
+    found = small_jit(information_along)(system, directions, system.P0, Rows(z, np.array([0, 12, 25])))
+    expected = sum(dense_gauss_newton(model, names, own[:, :2], own[:, 2:]) for own in (z[:12], z[12:25]))
+    assert scaled_gap(found, expected) < 1e-6
