@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from canonjax.estimate.gaps import fill_gaps, redraw_gaps
-from canonjax.estimate.unwatched import unwatched_channels
 from canonjax.records import driving_inputs
 
 _PIECE = 1 << 14  # samples worked on at once
 _MOST_REDRAW_LAGS = 8
+_MOST_EXCESS = 8  # of a channel's mean square, over that in the rows where an output is measured
 
 
 class Scaling(NamedTuple):
@@ -36,6 +36,18 @@ def scaling_of(ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool)
         first = np.mean([u[np.isnan(y).all(1).argmin()] for y, u in zip(ys, us, strict=True)], 0)
         u_mean = np.where(unwatched_channels(ys, us)[-len(first) :], first, u_mean)
     return Scaling(*_mean_and_scale(ys, offset), u_mean, u_scale, float(offset))
+
+
+def unwatched_channels(ys: Sequence[np.ndarray], us: Sequence[np.ndarray]) -> np.ndarray:
+    """For each output and then each input, whether it moves far more in some output's gaps than outside them."""
+    centre = np.concatenate([_mean_and_scale(records, True)[0] for records in (ys, us)])
+    sums = np.zeros((3, ys[0].shape[1] + 1, len(centre)))  # over each output's measured rows, and last over all
+    for y, u in zip(_pieces(ys), _pieces(us), strict=True):
+        z = np.hstack([y, u]) - centre
+        seen, z = ~np.isnan(z), np.nan_to_num(z)
+        sums += np.vstack([~np.isnan(y.T), np.ones(len(y))]) @ np.array([seen, z, z**2])
+    mean, square = sums[1:] / np.maximum(sums[0], 1)
+    return ((square[-1] + mean**2 > _MOST_EXCESS * (square - mean**2)) & (sums[0] > 1)).any(0)
 
 
 def scaled_pieces(
@@ -74,12 +86,15 @@ def _mean_and_scale(records: Sequence[np.ndarray], centred: bool) -> tuple[np.nd
     """Each channel's mean (or zero) and its root mean square about that, over the values that are not missing."""
     if not records[0].shape[1]:
         return np.zeros(0), np.ones(0)
-    pieces = (record[first : first + _PIECE] for record in records for first in range(0, len(record), _PIECE))
-    counts, means, squares = np.array([_moments(piece) for piece in pieces]).swapaxes(0, 1)
+    counts, means, squares = np.array([_moments(piece) for piece in _pieces(records)]).swapaxes(0, 1)
     total = np.maximum(counts.sum(0), 1)
     mean = (counts * means).sum(0) / total if centred else np.zeros(len(total))
     scale = np.sqrt((squares + counts * (means - mean) ** 2).sum(0) / total)
     return mean, np.where(scale > 0, scale, 1.0)
+
+
+def _pieces(records: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+    return (record[first : first + _PIECE] for record in records for first in range(0, len(record), _PIECE))
 
 
 def _moments(piece: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
