@@ -32,6 +32,7 @@ def records(runs, steps=500):
     return np.array(cj.simulate(MODEL, steps, key=jax.random.key(0), u=u, runs=runs).y), u
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "delay"), [("em", 0), ("em", 2), ("em-plain", 0)])
 def test_a_wide_batch_gives_the_fits_of_the_host(accelerator, monkeypatch, method, delay):
     ys, u = records(25)

@@ -20,6 +20,7 @@ def compiled():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("zero", "gaps", "start", "longest"),
     [(-0.3, 0, "auto", 20_000), (-0.3, 0.1, "auto", 50_000), (0.9999, 0, "auto", 4000), (0.9999, 0, "estimated", 4000)],

@@ -44,6 +44,7 @@ def test_the_model_of_a_step_test_rests_where_the_test_did():
     assert fit.model.u_offset[0] == 40 and fit.loglik > fit.trace.loglik[-1]
 
 
+@pytest.mark.slow
 def test_the_criterion_finds_the_delay_in_any_units():
     y, u = experiment("prbs", 0.6)
     plain, scaled = (np.array([cj.fit(c * y, FORM, u=u, delay=d).bic for d in (19, 20, 21)]) for c in (1, 1e6))
@@ -51,6 +52,7 @@ def test_the_criterion_finds_the_delay_in_any_units():
     np.testing.assert_allclose(scaled - 2 * N * np.log(1e6), plain, atol=0.01)
 
 
+@pytest.mark.slow
 def test_a_batch_fits_each_run_alike_and_says_which_leave_too_little():
     (y, u), (other, late) = experiment("step", 0.967), experiment("step", 0.6)
     late[: N - 5] = 40
@@ -59,6 +61,7 @@ def test_a_batch_fits_each_run_alike_and_says_which_leave_too_little():
     assert "a delay of 20 leaves, channel u1 of u is constant" in fits.status[1] and "delay is 20" in fits.status[2]
 
 
+@pytest.mark.slow
 def test_step_tests_from_different_levels():
     ys, us = map(list, zip(*(experiment("step", 0.967, i, 40.0 + i) for i in range(5)), strict=True))
     fit = cj.fit(ys, FORM, u=us, delay=DELAY)
@@ -66,6 +69,7 @@ def test_step_tests_from_different_levels():
     assert fit.loglik == pytest.approx(cj.loglik(fit.model, ys, us))
 
 
+@pytest.mark.slow
 def test_step_tests_from_different_levels_with_no_process_noise_converge_quickly():
     """Each record fixes its own first state, which the information must allow for."""
     rng, pole = np.random.default_rng(0), 0.967

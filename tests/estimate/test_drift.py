@@ -23,6 +23,7 @@ def experiment(model, length, rng, excess):
     return draw(model.replace(x0=rng.normal(10, 1)), length, rng, u), u
 
 
+@pytest.mark.slow
 def test_many_experiments():
     rng = np.random.default_rng(0)
     ys, us = map(list, zip(*(experiment(TANK, 200, rng, 0.5) for _ in range(5)), strict=True))
@@ -39,6 +40,7 @@ FORM = cj.forms.physical(tank, {"area": 5.0, "r": 0.5}, positive=("area", "r"))
 STEP = 50.0 + (np.arange(500)[:, None] > 50)
 
 
+@pytest.mark.slow
 def test_a_pole_that_noise_hides_from_the_subspace_estimate(monkeypatch):
     truth = TANK.replace(R=1.0)
     found, original = [], drift._about_its_rest

@@ -48,6 +48,7 @@ def test_em_step_is_generalised_least_squares(case):
     np.testing.assert_array_equal(after.P0, model.P0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("P0", [None, np.eye(2)])
 def test_em_step_on_records_of_different_lengths_does_not_depend_on_the_offsets(case, P0):
     model, y, u, _ = case
@@ -81,6 +82,7 @@ def test_em_step_rises_with_a_singular_noise_and_with_gaps(case):
     assert np.diff(logliks).min() > 0
 
 
+@pytest.mark.slow
 def test_em_step_works_under_jit_vmap_and_grad():
     form, ys = cj.forms.free(1), np.random.default_rng(0).standard_normal((2, 12, 1))
 

@@ -72,6 +72,7 @@ def test_a_fit_with_gaps_keeps_to_the_wide_route(routes):
     assert routes == {"wide"}
 
 
+@pytest.mark.slow
 def test_a_fit_leaves_it_where_a_noise_vanishes(routes):
     """The first output is the others' mean, and so explains them better than any factor with noise could."""
     y = case(0, 300, 0, n=1, r=0, H=np.ones((M, 1)))[1]

@@ -59,6 +59,7 @@ def test_autodiff_ends_at_the_same_maximum(fit):
     np.testing.assert_allclose(checked.model.F, fit.model.F, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_long_flat_slope_is_not_taken_for_the_maximum():
     """On this record the local model promises under 1e-4 nat at a point from which 0.057 nat can be gained."""
     model, form, *_ = cj.thesis.experiment(3)
@@ -68,11 +69,13 @@ def test_a_long_flat_slope_is_not_taken_for_the_maximum():
     assert cj.fit(y, form, init=fit.model, tol=0, max_iter=200).loglik < fit.loglik + 1e-3
 
 
+@pytest.mark.slow
 def test_any_optax_optimizer_can_be_passed(fit):
     checked = cj.fit(record(0), FORM, method="gradient", optimizer=ADAM, init=TRUTH, max_iter=6000)
     assert checked.loglik == pytest.approx(fit.loglik, abs=0.01)
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_loses_ground_still_runs_to_the_end():
     ran = cj.fit(record(0), FORM, method="gradient", optimizer=ADAM, init=TRUTH, tol=0, max_iter=600)
     assert np.diff(ran.trace.loglik).min() < 0
@@ -175,6 +178,7 @@ def test_a_batch_needs_several_records():
         cj.fit_batch(record(0), FORM)
 
 
+@pytest.mark.slow
 def test_a_start_with_far_too_little_noise_is_no_spike():
     y = 1e7 * draw(cj.Model(0.9, 1, 1, 1), 300, np.random.default_rng(0))
     y[50:53] = np.nan
@@ -183,6 +187,7 @@ def test_a_start_with_far_too_little_noise_is_no_spike():
     assert far.converged and far.loglik == pytest.approx(near.loglik, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "records", "N"), [("innovations", 5, 30), ("full", 1, 120)])
 def test_an_estimated_first_state_reports_its_models_own_likelihood(noise, records, N):
     """Such fits often end with P0 far below the steady P, where a correction to the steady filter has no digits."""

@@ -41,6 +41,7 @@ def test_an_arma_reaches_statsmodels(gaps):
     np.testing.assert_allclose(fit.model.F[:, 0], peer.arparams, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_dynamic_factor_model_reaches_statsmodels():
     table = sm.datasets.macrodata.load_pandas().data[["realgdp", "realcons", "realinv", "realdpi"]]
     growth = np.diff(np.log(table.to_numpy()), axis=0)
@@ -50,6 +51,7 @@ def test_a_dynamic_factor_model_reaches_statsmodels():
     assert fit.loglik > quietly(sm.tsa.DynamicFactor(growth, k_factors=1, factor_order=1)).llf - 1e-4
 
 
+@pytest.mark.slow
 def test_tied_entries_stay_tied_and_plain_em_agrees():
     form = cj.forms.custom(F=[["a", 0.2], [0, "a"]], H=np.eye(2), Q="scalar", R=[[0.5, 0], [0, nan]])
     truth = cj.Model([[0.7, 0.2], [0, 0.7]], np.eye(2), 2 * np.eye(2), np.diag([0.5, 1]))
@@ -63,6 +65,7 @@ def test_tied_entries_stay_tied_and_plain_em_agrees():
     assert plain.converged and plain.loglik == pytest.approx(fit.loglik, abs=2e-4)
 
 
+@pytest.mark.slow
 def test_a_plant_that_integrates_is_fitted_about_its_resting_input():
     truth = cj.Model(1.0, 1.0, 1e-6, 1e-6, B=0.5, u_offset=3.0)
     rng = np.random.default_rng(0)
@@ -102,6 +105,7 @@ def heater(p):
 HEATER = {"tau": 50.0, "gain": 2.0, "q": 1e-4, "r": 1e-3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noises", [(1e-4, 1e-3), (1e-5, 1e-4), (1e-9, 1e-8), (1e-20, 1e-4), (1e-3, 1e-20)])
 def test_positive_parameters_neither_overshoot_nor_stick_at_zero(noises):
     """A step test, whose mean is far from its operating point. At the maximum a noise may be zero."""
@@ -113,6 +117,7 @@ def test_positive_parameters_neither_overshoot_nor_stick_at_zero(noises):
     assert fit.loglik == pytest.approx(same.loglik, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["em", "gradient"])
 def test_a_guess_of_far_too_much_noise_does_not_strand_the_dynamics(method):
     form = cj.forms.physical(heater, HEATER, positive=HEATER)
@@ -124,6 +129,7 @@ def test_a_guess_of_far_too_much_noise_does_not_strand_the_dynamics(method):
         np.testing.assert_allclose(fit.params[:2], [20, 2], rtol=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["em", "gradient"])
 def test_noises_that_are_guessed_in_the_wrong_ratio_reach_the_maximum(method):
     form = cj.forms.physical(heater, HEATER, positive=HEATER)
@@ -148,6 +154,7 @@ def test_sampling_matches_the_matrix_exponential(speed):
     np.testing.assert_allclose(sampled.Q[0, 0], (stationary - F @ stationary @ F.T)[0, 0], rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_many_short_experiments_share_an_estimated_first_state():
     truth = cj.Model([[0, 1], [-0.5, 1.2]], [[1, 0]], 0.2 * np.eye(2), 0.3, B=[1, 0.5], x0=[3, -2], P0=np.eye(2))
     rng = np.random.default_rng(0)

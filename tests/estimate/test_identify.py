@@ -105,6 +105,7 @@ def test_units_change_nothing(labelled, y_power, u_power):
     assert other.loglik + len(y) * y_power * np.log(10) == pytest.approx(fit.loglik, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_closed_loop_data_gives_the_plant():
     fit = cj.identify(*closed_loop(40_000), order=2)
     assert not fit.form.feedthrough
@@ -130,6 +131,7 @@ def test_the_dead_time_of_a_step_test_is_found_wherever_the_step_is(step):
     assert searched(20 + y + 0.1 * np.random.default_rng(0).standard_normal(400), 40 + u).best == (1, False, (10,))
 
 
+@pytest.mark.slow
 def test_a_short_record_is_shrunk_and_says_so():
     y, u = second_order(N=64)
     fit = cj.identify(y, u, order=2, delay=0)
@@ -252,6 +254,7 @@ def test_feedback_is_found_among_gaps():
     assert selection.best == (2, False, (0,))
 
 
+@pytest.mark.slow
 def test_exact_fits_overrule_the_delay_that_filled_the_gaps(monkeypatch):
     y, u = slowly_sampled(4, 5)
     search = Selection.search
@@ -274,6 +277,7 @@ def test_exact_fits_overrule_the_delay_that_filled_the_gaps(monkeypatch):
     np.testing.assert_allclose(poles(fit.model), POLES, atol=0.03)
 
 
+@pytest.mark.slow
 def test_a_winner_that_stops_short_among_gaps_is_fitted_afresh(monkeypatch):
     monkeypatch.setattr(finalists, "confirm", lambda *given, **options: confirm(*given, **options | {"max_iter": 1}))
     y, u = slowly_sampled(1, 0.3, N=400)

@@ -49,6 +49,7 @@ def driven(seed, N):
     return np.asarray(cj.simulate(model, N, key=jax.random.key(seed), u=u).y) * [1e-3, 1, 1e3] + 5, u
 
 
+@pytest.mark.slow
 def test_a_climb_in_a_free_basis_ends_at_the_canonical_maximum(monkeypatch):
     form, (y, u) = cj.forms.ljung([1, 2, 2], noise="innovations"), driven(0, 6000)
     usual = cj.fit(y, form, u=u)
@@ -59,6 +60,7 @@ def test_a_climb_in_a_free_basis_ends_at_the_canonical_maximum(monkeypatch):
     np.testing.assert_allclose(fit.model.F, usual.model.F, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_without_the_information_matrix_the_maximum_is_the_same(monkeypatch):
     form, y = cj.thesis.experiment(1).form, draw(cj.thesis.experiment(1).model, 5000, np.random.default_rng(0))
     usual = cj.fit(y, form)

@@ -35,6 +35,7 @@ def test_a_record_without_outputs_changes_nothing():
     np.testing.assert_allclose(cj.fit([np.full((30, 2), np.nan), y], FORM).params, cj.fit(y, FORM).params, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 5, 30])
 def test_an_output_that_begins_late_has_the_pole_of_the_stationary_likelihood(rows):
     for y in records().copy():
@@ -44,6 +45,7 @@ def test_an_output_that_begins_late_has_the_pole_of_the_stationary_likelihood(ro
         assert abs(fit.model.F - exact.model.F)[1, 1] < 0.25 * fit.stderr.F[1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [5, 10])
 def test_late_outputs_that_alone_show_a_mode_beside_many_early_ones(rows):
     H = np.repeat(np.eye(2), [4, 2], axis=0)
@@ -55,6 +57,7 @@ def test_late_outputs_that_alone_show_a_mode_beside_many_early_ones(rows):
         assert fit.converged and abs(fit.model.F - exact.model.F)[1, 1] < 0.03
 
 
+@pytest.mark.slow
 def test_a_slow_transient_keeps_the_usual_width():
     """The first output has covered a tenth of its way, so its first state lies 36 standard deviations out."""
     y = records()[0].copy()

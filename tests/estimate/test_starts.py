@@ -30,6 +30,7 @@ def test_the_matched_noise_keeps_the_gain_with_no_cross_covariance():
 CYCLE = [[1, 0, 0], [0, np.nan, np.nan], [0, 1, 0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "least"),
     [(cj.forms.custom(CYCLE, [[1, 1, 0]], Q=np.diag([np.nan, np.nan, 0])), 8), (cj.forms.free(3), 10)],

@@ -59,6 +59,7 @@ def test_noise_below_the_rounding_of_the_lag_sums_is_still_resolved(noise):
     assert np.sqrt(cj.subspace(y, 1, u=u).R[0, 0]) == pytest.approx(noise, rel=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("order", [3, 4, 5])
 @pytest.mark.parametrize(("N", "idle"), [(500, 0), (1500, 0), (1500, 600)])
@@ -99,6 +100,7 @@ def test_a_long_memory_gets_a_long_horizon():
     assert found < short / 2
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6), st.integers(1, 6), st.sampled_from([0.95, 1.0]), st.sampled_from([300, 5000]))
 @settings(max_examples=100)
 def test_on_clean_data_the_offsets_and_first_state_cost_no_likelihood(seed, n, pole, N):

@@ -67,6 +67,7 @@ def test_the_innovations_variance_is_szegos(cutoff):
     assert (np.isnan(traced) and cutoff < 0.03) or traced == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_traced_calls_take_the_square_root_form():
     companion, modal = (model.replace(P0=np.zeros((ORDER, ORDER))) for model in low_pass(0.015)[:2])
     y, u = record(modal, 40)
@@ -91,6 +92,7 @@ def test_a_cubic_trend_in_lags_keeps_its_four_poles_at_one():
     assert cj.loglik(lags, y) == pytest.approx(cj.loglik(differences, y), abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cutoff", [0.02, 0.03, 0.035])
 def test_a_fit_in_such_a_basis_does_not_claim_a_maximum(cutoff):
     companion, modal, _ = low_pass(cutoff)

@@ -93,6 +93,7 @@ def hard_cases():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", hard_cases())
 def test_the_chosen_route_matches_the_scan(name):
     model, N, kind = hard_cases()[name]
@@ -114,6 +115,7 @@ def never_forgetting():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", never_forgetting())
 @pytest.mark.parametrize("start", [{"P0_diffuse": 1e4 * np.eye(2)}, {"P0": 3 * np.eye(2)}], ids=["diffuse", "given"])
 def test_the_steady_filter_is_exact_though_it_never_forgets(name, start):
@@ -156,6 +158,7 @@ def test_the_passes_match_the_scan_whatever_the_gaps(seed, length, gaps, width):
     np.testing.assert_allclose(found.first.logdet, reference.first.logdet, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [(300, 100), (101, 264), (1, 199)])
 def test_the_passes_gather_the_power_sums_of_complete_records_as_the_scan_does(lengths):
     rng = np.random.default_rng(0)
@@ -211,6 +214,7 @@ def test_lag_sums_of_several_records_match_the_scan_and_a_dense_gaussian(experim
     np.testing.assert_allclose(found.loglik, dense, rtol=1e-11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experiments", ["diffuse"], indirect=True)
 @pytest.mark.parametrize("gaps", [False, True])
 def test_the_score_is_the_gradient_of_loglik(experiments, gaps):

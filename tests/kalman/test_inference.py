@@ -241,6 +241,7 @@ def test_jit_and_vmap():
         check_smoother(smoothed, *case)
 
 
+@pytest.mark.slow
 def test_grad_matches_differences():
     model, y, u = example(9, P0_diffuse=5 * np.eye(3))
     other = example(10, P0_diffuse=np.diag([1.0, 2, 3]))[0]
@@ -301,6 +302,7 @@ def test_bad_input_is_named():
             call()
 
 
+@pytest.mark.slow
 def test_many_outputs():
     rng = np.random.default_rng(14)
     model = random_model(rng, 2, 16, R=np.diag(rng.uniform(0.1, 2, 16)))

@@ -72,6 +72,7 @@ def test_groups_and_single_records_keep_their_order(monkeypatch, as_list, thread
     check(everything(model, y, u), model, y, u)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_list", [False, True])
 def test_many_short_records_with_gaps_of_their_own(as_list):
     """Beside some that share theirs, and in a list some longer ones."""
@@ -90,6 +91,7 @@ def test_long_records_in_pieces_and_legs(monkeypatch):
     check(everything(model, y, u), model, y, u)
 
 
+@pytest.mark.slow
 def test_many_records_of_many_independent_outputs_from_a_steady_start():
     model, y, u = case(3, 130, 12, 0.1, 0.0, 2, 140, correlated=False, R=np.eye(140))
     smoothed = cj.rts_smoother(model, y, u)
@@ -129,6 +131,7 @@ def traced():
         yield results, jax.jit(jax.vmap(results, (None, 0, 0))), slopes
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6), st.sampled_from([0, 0.2]), st.sampled_from([0.0, 1e4]), st.booleans())
 def test_vmap_over_records(traced, seed, gaps, width, one_differs):
     (results, batched, _), (model, y, u) = traced, case(seed, 5, 40, gaps, width)
@@ -139,6 +142,7 @@ def test_vmap_over_records(traced, seed, gaps, width, one_differs):
         close(found, alone)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_stack_matches_differences(traced):
     model, y, u = case(6, 5, 40, 0.1, 0.0)
     rng, slopes = np.random.default_rng(0), jax.jit(lambda *at: traced[2](*at, model))
@@ -151,6 +155,7 @@ def test_the_gradient_of_a_stack_matches_differences(traced):
         close(sum(map(np.vdot, slopes(*at), steps, strict=True)), (ahead - behind) / 2e-6, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_known_model_inside_jit_is_checked_and_keeps_a_wide_P0_exact():
     model = cj.Model([[1, 1], [0, 1]], [1, 0], 1e-4 * np.eye(2), 1e-4, P0=1e16 * np.eye(2))
     y = draw(model.replace(P0=np.eye(2)), 30, np.random.default_rng(0))

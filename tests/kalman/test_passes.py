@@ -73,6 +73,7 @@ def test_gaps_anywhere_among_the_pieces(seed, N, gaps, P0):
     check(model, y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "m", "N"), [(41, 3, 900), (2, 140, 1000), (130, 2, 60)])
 def test_large_systems(n, m, N):
     """Products in bands, many independent outputs, and a system too large for one kernel. The gaps fill the slots."""
@@ -279,6 +280,7 @@ def test_a_doubt_across_pieces(blind):
     close(smoothed.y_cov[:blind], H @ smoothed.cov[:blind] @ H.T + np.asarray(model.R))
 
 
+@pytest.mark.slow
 def test_a_very_wide_prior_is_resolved_after_a_gap():
     """Against least squares, where a plain filter has no digit left."""
     F, H, zeros = np.array([[0.6, 0.8], [-0.8, 0.6]]), np.array([[1.0, 0]]), np.zeros((2, 2))
@@ -291,6 +293,7 @@ def test_a_very_wide_prior_is_resolved_after_a_gap():
     close(smoothed.cov / 1e-6, powers @ np.linalg.inv(design.T @ design) @ powers.mT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("call", "other"), [(cj.kalman_filter, "predicted_cov"), (cj.rts_smoother, "lag_cov")])
 def test_settled_covariances_are_copied_only_when_read(call, other):
     rng = np.random.default_rng(3)

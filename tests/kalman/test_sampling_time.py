@@ -96,6 +96,7 @@ def accepted(function, model):
     return list(filter(takes, ("s", "min", "h", "2h", "D")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["s", "min", "h"])
 def test_a_fit_of_dates_takes_only_their_step_whatever_the_unit_of_its_dt(step, tmp_path):
     fit = fitted(dates(step))
@@ -111,6 +112,7 @@ def test_a_fit_of_dates_takes_only_their_step_whatever_the_unit_of_its_dt(step, 
     assert cj.loglik(fit.model, pd.Series(U, np.arange(40.0))) == cj.loglik(fit.model, U)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [60, 3600])
 def test_a_fit_takes_its_own_index_of_numbers_whatever_the_unit_of_its_dt(step):
     own, other = (pd.Series(U, unit * np.arange(40.0)) for unit in (step, 2 * step))
@@ -120,6 +122,7 @@ def test_a_fit_takes_its_own_index_of_numbers_whatever_the_unit_of_its_dt(step):
         cj.loglik(model, other)
 
 
+@pytest.mark.slow
 def test_a_model_of_seconds_refuses_hours_and_days():
     form = cj.forms.ljung([1])
     model = fitted(dates("s"), form).model

@@ -108,6 +108,7 @@ def test_a_gap_over_which_a_mode_grows_and_a_wide_start_cost_no_digits(case):
     assert_right(EVERYTHING(model, y), model, y)
 
 
+@pytest.mark.slow
 def test_a_track_is_smoothed_through_a_long_dropout():
     model = cj.Model([[1, 1], [0, 1]], [1, 0], [[1 / 3, 1 / 2], [1 / 2, 1]], 1e-4, P0=np.eye(2))
     y = np.random.default_rng(0).standard_normal((3040, 1))
@@ -122,6 +123,7 @@ def test_precise_outputs_that_outnumber_the_states(noise):
     assert_right(everything(model, y), model, y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [1e-6, 1e-10, 1e-14])
 def test_precise_outputs_that_predict_each_other_only_after_the_first_sample(noise):
     model = cj.Model([[0.5, 0.2], [1, 0]], np.eye(2), [[1, 2], [2, 4]], noise * np.eye(2), P0=np.eye(2))
@@ -138,11 +140,13 @@ def test_only_the_records_that_need_it_leave_a_collection():
     np.testing.assert_allclose(smoothed.loglik, sum(cj.loglik(model, record) for record in records))
 
 
+@pytest.mark.slow
 def test_the_parallel_recursions_give_way_too():
     model, y = case(1)
     np.testing.assert_allclose(cj.loglik(model, y, parallel=True), float(exact_filter(exact_arrays(model), y)[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"pole": 0.9, "gap": 0, "noise": 1e-6}])
 def test_the_gradient_holds_where_a_noise_is_zero(changes):
     model, y = case(2, **changes)
@@ -155,6 +159,7 @@ def test_the_gradient_holds_where_a_noise_is_zero(changes):
         np.testing.assert_allclose(np.vdot(getattr(gradient, name), direction), float(slope), rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [1e-2, 1e-4])
 def test_a_wide_P0_on_two_sensors_of_one_state(noise):
     """Their weighted mean is one sensor, and their difference is pure noise."""
@@ -166,6 +171,7 @@ def test_a_wide_P0_on_two_sensors_of_one_state(noise):
     np.testing.assert_allclose(LOGLIK(both, y), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1e16, 1e20])
 def test_the_gradient_where_the_record_leaves_the_first_state_undetermined(width):
     """One sample then costs half the log determinant of H H'."""
@@ -183,6 +189,7 @@ def test_a_gap_past_the_range_of_the_roots_is_refused():
     assert np.isnan(EVERYTHING(model, y)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_a_singular_sigma_e_is_refused_by_the_roots_too(seed):
     rng = np.random.default_rng(seed)
@@ -199,6 +206,7 @@ def test_a_singular_sigma_e_is_refused_by_the_roots_too(seed):
             assert np.isnan(LOGLIK(model, y))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_an_output_without_variance_that_is_never_seen_changes_nothing():
     y = np.column_stack([np.random.default_rng(0).standard_normal(30), np.full(30, np.nan)])
@@ -206,6 +214,7 @@ def test_an_output_without_variance_that_is_never_seen_changes_nothing():
     np.testing.assert_allclose(smoothed.loglik, cj.loglik(cj.Model(0.5, 1, 1, 1, P0=1), y[:, 0]))
 
 
+@pytest.mark.slow
 def test_second_derivatives_are_right_or_nan():
     y = np.random.default_rng(0).standard_normal((30, 1))
     bend = jax.jit(jax.hessian(lambda F, P0: cj.loglik(cj.Model(F, 1, 1, 1, P0=P0), y)))
@@ -213,6 +222,7 @@ def test_second_derivatives_are_right_or_nan():
     assert np.isnan(bend(0.7, 1e17))
 
 
+@pytest.mark.slow
 def test_a_long_record_whose_gradient_keeps_only_some_states(monkeypatch):
     model, y = case(2)
     system, data = System.of(model), Segment(np.nan_to_num(y), np.zeros((N, 0)), ~np.isnan(y), N - 1)
@@ -223,6 +233,7 @@ def test_a_long_record_whose_gradient_keeps_only_some_states(monkeypatch):
     np.testing.assert_allclose(found[1].F, slope.F, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_roots_agree_with_the_passes_on_inputs_offsets_and_correlated_noise(monkeypatch):
     rng = np.random.default_rng(0)
     model = random_model(rng, 3, 2, 1, correlated=True, x0=np.ones(3), P0_diffuse=1e3 * np.eye(3), y_offset=[1, 2])
@@ -242,6 +253,7 @@ def test_the_roots_agree_with_the_passes_on_inputs_offsets_and_correlated_noise(
     np.testing.assert_allclose(results(), expected, rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_rise_from_a_known_start_is_no_swing():
     extremes, variances = swing.no_extremes(1), np.array([[1e-20], [1.0], [3.0], [1.0]])
     for variance in variances:

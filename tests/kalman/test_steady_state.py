@@ -64,6 +64,7 @@ def test_a_faint_random_walk_has_a_steady_state():
     np.testing.assert_allclose(cj.steady_state(model).P[0, 0], riccati(model)[0, 0], rtol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [1, 2, 3, 4])
 def test_the_thesis_printed_filters(k):
     experiment = cj.thesis.experiment(k)

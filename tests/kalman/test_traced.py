@@ -74,6 +74,7 @@ def test_the_gradient_matches_differences(case, seed):
     np.testing.assert_allclose(ravel_pytree(gradient)[0] @ change, (ahead - behind) / 2e-6, rtol=1e-6, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_second_derivatives_and_forward_mode_from_a_steady_start():
     model, y, u = case(0, gaps=0, P0=None)
 
@@ -86,6 +87,7 @@ def test_second_derivatives_and_forward_mode_from_a_steady_start():
     close(jax.jit(jax.hessian(loglik))(at), [(slope(at + h) - slope(at - h)) / 2e-5 for h in steps], 1e-6)
 
 
+@pytest.mark.slow
 def test_the_moments_are_differentiable_in_the_data_alone():
     model, y, u = case(1)
     change = np.random.default_rng(0).standard_normal(y.shape)
@@ -94,6 +96,7 @@ def test_the_moments_are_differentiable_in_the_data_alone():
     close(jnp.vdot(slope, change), ahead - here)
 
 
+@pytest.mark.slow
 def test_a_batch_of_models_on_records_of_different_lengths():
     models, (_, y, u) = [case(seed)[0] for seed in (2, 3)], case(4)
     ys, us = [y, y[:70]], [u, u[:70]]
@@ -112,6 +115,7 @@ def test_a_batch_of_models_on_records_of_different_lengths():
         jax.tree.map(lambda mine, theirs, i=i: close(mine[i], theirs), found, (results(model, ys), slope))
 
 
+@pytest.mark.slow
 def test_a_single_sample():
     model, y, u = case(5, gaps=0)
     smoothed = jax.jit(cj.rts_smoother)(model, y[:1], u[:1])
@@ -119,6 +123,7 @@ def test_a_single_sample():
     assert smoothed.lag_cov.shape == (0, 4, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "m"), [(24, 1), (9, 16)])
 def test_the_largest_kernels_with_a_constant_model_and_one_piece(n, m):
     rng = np.random.default_rng(n)

@@ -19,6 +19,7 @@ def plant(seed=0, **changes):
     return random_model(rng, n=2, m=2, r=1, correlated=True, **changes), rng.standard_normal((400, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("k", "rank", "count"), [(1, 14, 15), (2, 33, 39), (3, 18, 18), (4, 40, 46)])
 def test_ranks_of_the_thesis_systems(k, rank, count):
     model, form, *_ = cj.thesis.experiment(k)

@@ -97,6 +97,7 @@ def test_a_fit_is_not_blamed_for_a_record_that_starts_far_from_rest():
     assert "<b>" not in cj.validate(fit)._repr_html_()
 
 
+@pytest.mark.slow
 def test_a_fits_channels_are_never_taken_for_each_other():
     y, u = fitted.record()
     model = TRUTH.replace(B=np.c_[TRUTH.B, [0, 0]], D=None, u_offset=None, delay=None)
