@@ -74,10 +74,18 @@ def _in_form_basis(layout: Layout, init: Model) -> Model:
 
 def _level(init: Model, problem: Problem) -> np.ndarray:
     """The outputs' offset about their mean, once the inputs' offset has moved to theirs."""
-    moved = about_input(init, problem.scaling.u_mean, rcond=1e-9) if init.n_inputs else init
-    level = moved.y_offset - problem.scaling.y_mean
+
+    def offset_at(u: np.ndarray) -> np.ndarray:
+        return (about_input(init, u, rcond=1e-9) if init.n_inputs else init).y_offset - problem.scaling.y_mean
+
+    level = error = offset_at(problem.scaling.u_mean)
+    if init.n_inputs:  # an output's mean answers to the inputs of the rows that measure it
+        seen = [~np.isnan(y.T) for y in problem.ys]
+        totals = sum(rows @ u for rows, u in zip(seen, problem.us, strict=True))
+        means = totals / np.maximum(sum(rows.sum(1, keepdims=True) for rows in seen), 1)
+        error = np.array([offset_at(mean)[j] for j, mean in enumerate(means)])
     # An offset that was left out says nothing of data that lie far from zero.
-    return np.where((init.y_offset == 0) & (np.abs(level) > 5 * problem.scaling.y_scale), 0.0, level)
+    return np.where((init.y_offset == 0) & (np.abs(error) > 5 * problem.scaling.y_scale), level - error, level)
 
 
 def _allowed_noise(layout: Layout, init: Model, noise: np.ndarray) -> np.ndarray:

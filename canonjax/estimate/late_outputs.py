@@ -12,6 +12,7 @@ import numpy as np
 
 from canonjax.estimate.collect import Fields
 from canonjax.estimate.job import Job
+from canonjax.estimate.objective import is_costly
 from canonjax.estimate.problem import Problem
 from canonjax.estimate.search import search
 from canonjax.estimate.status import Status
@@ -45,6 +46,7 @@ def too_narrow(job: Job, problems: Sequence[Problem], fields: Fields, late: list
         return []
     usual = [problems[i].about(fields["model"].u_offset[i]) for i in fitted]
     values = np.array([job.method.layout.uncentred(fields["params"][i], -problems[i].scaling.y_mean) for i in fitted])
-    limits = job.limits._replace(max_iter=np.minimum(job.limits.max_iter, _TRIAL_ITERATIONS))
+    iterations = 0 if is_costly(job.method.layout) else _TRIAL_ITERATIONS  # there they would double the fit's time
+    limits = job.limits._replace(max_iter=np.minimum(job.limits.max_iter, iterations))
     runs, best = search(job.method, usual, [[lambda which: values[which]]], limits, **options)
     return np.extract(runs.state.point.loglik[best] > fields["loglik"][fitted], fitted).tolist()

@@ -7,7 +7,7 @@ from reference import draw, random_model
 
 import canonjax as cj
 from canonjax.compiling import small_jit
-from canonjax.estimate.prepare import unwatched_channels
+from canonjax.estimate.prepare import scaling_of, unwatched_channels
 from canonjax.estimate.tangent_filter import Rows, information_along
 from canonjax.kalman.system import System
 
@@ -28,6 +28,11 @@ def record(level, off, model=PLANT, seed=0):
 
 def dynamics(fit, values="params"):
     return getattr(fit, values)[[fit.names.index(name) for name in DYNAMICS]]
+
+
+def assert_near_the_truth(fit, model):
+    errors = dynamics(fit) - np.r_[np.ravel(model.F), np.ravel(model.B)]
+    assert (np.abs(errors) < 4 * dynamics(fit, "params_stderr")).all()
 
 
 @pytest.mark.parametrize("level", [50, 1000])
@@ -51,7 +56,7 @@ def test_a_shutdown_that_has_died_away_within_a_gap_changes_nothing(level):
     np.testing.assert_allclose(dynamics(fit), dynamics(expected), atol=1e-3)
 
 
-@pytest.mark.parametrize("level", [10, 50, 1000])
+@pytest.mark.parametrize("level", [10, 50, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("seed", range(2))
 def test_a_shutdown_that_one_sensor_misses(level, seed):
     y, u = record(level, slice(160, 300), seed=seed)
@@ -59,8 +64,36 @@ def test_a_shutdown_that_one_sensor_misses(level, seed):
     fit = cj.fit(y, FORM, u=u)
     from_truth = cj.fit(y, FORM, u=u, init=PLANT.replace(u_offset=level))
     assert fit.converged and from_truth.converged and fit.loglik > from_truth.loglik - 1e-3
-    errors = dynamics(fit) - np.r_[np.ravel(PLANT.F), np.ravel(PLANT.B)]
-    assert (np.abs(errors) < 4 * dynamics(fit, "params_stderr")).all()
+    assert_near_the_truth(fit, PLANT)
+
+
+@pytest.mark.parametrize("size", [100, 300])
+def test_a_cycle_that_is_always_measured_at_its_peak_keeps_its_mean(size):
+    slow, rng = PLANT.replace(F=[[0.97, 0.02], [-0.01, 0.9]]), np.random.default_rng(0)
+    u = size * np.cos(np.arange(900)[:, None] * np.pi / 3) + rng.standard_normal((900, 1))
+    y, u = draw(slow, 900, rng, u)[300:], u[300:]
+    y[np.arange(600) % 6 > 0] = np.nan
+    fit = cj.fit(y, FORM, u=u)
+    assert fit.converged and fit.model.u_offset == pytest.approx(u.mean(0))
+    assert_near_the_truth(fit, slow)
+
+
+def test_the_offset_is_that_of_the_measured_rows_unless_the_record_begins_elsewhere():
+    y, u = record(50, slice(400, None))
+    y[300:] = np.nan
+    assert scaling_of([y], [u], True).u_mean == pytest.approx(u[:300].mean(0))
+    y, u = record(50, slice(100))
+    y[:150, 1] = np.nan
+    assert scaling_of([y], [u], True).u_mean == 0
+
+
+@pytest.mark.parametrize("y_offset", [0, 1e4])
+def test_the_true_plant_is_a_good_start_for_a_start_up_with_a_late_output(y_offset):
+    y, u = record(50, slice(100))
+    y = draw(PLANT, 600, np.random.default_rng(1), u) + y_offset
+    y[:150, 1] = np.nan
+    fit = cj.fit(y, FORM, u=u, init=PLANT)
+    assert fit.converged and fit.loglik == pytest.approx(cj.fit(y, FORM, u=u).loglik, abs=1e-3)
 
 
 def test_validation_begins_where_the_fit_does():
