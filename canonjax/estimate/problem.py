@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canonjax.arrays import Array
-from canonjax.estimate.prepare import Scaling, scaled, scaling_of, unwatched_channels
+from canonjax.estimate.prepare import Scaling, scaled, scaling_of
 from canonjax.estimate.tangent_filter import Rows
+from canonjax.estimate.unwatched import unwatched_channels
 from canonjax.kalman.estep.by_filter import expect_from_filter
 from canonjax.kalman.estep.by_lags import expect_from_lags
 from canonjax.kalman.estep.by_varying import expect_from_passes, expect_from_scan

@@ -7,8 +7,9 @@ from reference import draw, random_model
 
 import canonjax as cj
 from canonjax.compiling import small_jit
-from canonjax.estimate.prepare import scaling_of, unwatched_channels
+from canonjax.estimate.prepare import scaling_of
 from canonjax.estimate.tangent_filter import Rows, information_along
+from canonjax.estimate.unwatched import unwatched_channels
 from canonjax.kalman.system import System
 
 FORM = cj.forms.custom(F=np.full((2, 2), np.nan), H=np.eye(2), Q="diagonal", R="diagonal", feedthrough=False)
