@@ -14,6 +14,7 @@ from canonjax.estimate.noise_starts import unseen_covariance
 from canonjax.estimate.prepare import scaling_of
 from canonjax.estimate.problem import Problem
 from canonjax.estimate.regularised import cholesky
+from canonjax.estimate.unwatched import first_output_row
 from canonjax.forms.layout import Layout
 from canonjax.kalman.inference import loglik, rts_smoother
 from canonjax.model import Model
@@ -55,17 +56,19 @@ def leaves_out_rows(layout: Layout, ys: Signals, delay: Sequence[int]) -> bool:
     return has_unknown_past(layout, delay) or (layout.start == "diffuse" and any(np.isnan(y[0]).all() for y in ys))
 
 
-def from_first_outputs(layout: Layout, ys: Signals, us: Signals) -> tuple[Signals, Signals]:
-    """A diffuse start holds for the first row that has an output. A record that has none stays whole."""
+def from_first_fitted_rows(layout: Layout, ys: Signals, us: Signals, delay: Sequence[int]) -> tuple[Signals, Signals]:
+    """A diffuse start holds for the first row that has an output. A record that has none is kept."""
+    if any(delay):
+        ys, us = aligned(ys, us, delay)
     if layout.start != "diffuse":
         return ys, us
-    firsts = [int(np.isnan(y).all(1).argmin()) for y in ys]
+    firsts = [first_output_row(y) for y in ys]
     return [y[k:] for y, k in zip(ys, firsts, strict=True)], [u[k:] for u, k in zip(us, firsts, strict=True)]
 
 
 def fitted_rows(layout: Layout, ys: Signals, us: Signals, delay: Sequence[int]) -> tuple[Signals, Signals]:
     """Where it `leaves_out_rows`."""
-    ys, us = from_first_outputs(layout, *(aligned(ys, us, delay) if any(delay) else (ys, us)))
+    ys, us = from_first_fitted_rows(layout, ys, us, delay)
     kept = [i for i, y in enumerate(ys) if layout.start != "diffuse" or not np.isnan(y).all()] or [0]
     return [ys[i] for i in kept], [us[i] for i in kept]
 

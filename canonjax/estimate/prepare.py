@@ -30,10 +30,11 @@ def standardise(ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool
 
 
 def scaling_of(ys: Sequence[np.ndarray], us: Sequence[np.ndarray], offset: bool) -> Scaling:
-    u_mean, u_scale = _mean_and_scale(us, offset)
+    (y_mean, y_spread), (u_mean, u_spread) = mean_and_spread(ys, offset), mean_and_spread(us, offset)
     if offset and len(u_mean) and any(np.isnan(y.sum()) for y in ys):
-        u_mean = operating_point(ys, us, u_mean)
-    return Scaling(*_mean_and_scale(ys, offset), u_mean, u_scale, float(offset))
+        u_mean = operating_point(ys, us, u_mean, u_spread)
+    y_scale, u_scale = (np.where(spread > 0, spread, 1.0) for spread in (y_spread, u_spread))
+    return Scaling(y_mean, y_scale, u_mean, u_scale, float(offset))
 
 
 def scaled_pieces(
@@ -66,8 +67,3 @@ def scaled(y: np.ndarray, u: np.ndarray, scaling: Scaling, delay: Sequence[int],
     if gaps:
         z[:, :m] = fill_gaps(z[:, :m], z[:, m:-1])
     return z
-
-
-def _mean_and_scale(records: Sequence[np.ndarray], centred: bool) -> tuple[np.ndarray, np.ndarray]:
-    mean, spread = mean_and_spread(records, centred)
-    return mean, np.where(spread > 0, spread, 1.0)

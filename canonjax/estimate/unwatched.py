@@ -11,7 +11,14 @@ _LONG_GAP = 8  # spacings
 _BEGINNING, _FAR = 5, 5  # rows, and standard deviations
 
 
-def operating_point(ys: Sequence[np.ndarray], us: Sequence[np.ndarray], mean: np.ndarray) -> np.ndarray:
+def first_output_row(y: np.ndarray) -> int:
+    """0 if there is none."""
+    return int(np.isnan(y).all(1).argmin())
+
+
+def operating_point(
+    ys: Sequence[np.ndarray], us: Sequence[np.ndarray], mean: np.ndarray, whole_spread: np.ndarray
+) -> np.ndarray:
     """The inputs' mean, unless long gaps hide most of their movement, as in a shutdown.
 
     The first state's width follows the measured outputs, and could not reach a mean that they never came near. The mean
@@ -21,8 +28,8 @@ def operating_point(ys: Sequence[np.ndarray], us: Sequence[np.ndarray], mean: np
     if all(map(np.all, masks)) or not any(map(np.any, masks)):
         return mean
     usual, spread = mean_and_spread([u[mask] for u, mask in zip(us, masks, strict=True)], True)
-    hidden = mean_and_spread(us, True)[1] ** 2 + (mean - usual) ** 2 > _MOST_EXCESS * spread**2
-    beginnings = (u[np.isnan(y).all(1).argmin() :][:_BEGINNING] for y, u in zip(ys, us, strict=True))
+    hidden = whole_spread**2 + (mean - usual) ** 2 > _MOST_EXCESS * spread**2
+    beginnings = (u[first_output_row(y) :][:_BEGINNING] for y, u in zip(ys, us, strict=True))
     first = np.median(np.concatenate(list(beginnings)), 0)
     return np.where(hidden, np.where(np.abs(first - usual) > _FAR * spread, first, usual), mean)
 

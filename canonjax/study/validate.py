@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg.blas import dtbsv
 
 from canonjax.arrays import as_count
-from canonjax.estimate.delays import aligned, from_first_outputs, leaves_out_rows, with_unknown_start
+from canonjax.estimate.delays import from_first_fitted_rows, leaves_out_rows, with_unknown_start
 from canonjax.estimate.prepare import scaling_of
 from canonjax.estimate.result import Fit
 from canonjax.forms.layout import Layout
@@ -132,8 +132,7 @@ def _responses(model: Model, records: Records) -> list[list[np.ndarray]]:
 
 def _responses_in_fitted_rows(layout: Layout, model: Model, records: Records) -> list[list[np.ndarray]]:
     """As in the fit, without the first rows that have no output, or that answer to inputs from before the record."""
-    delayed = aligned(records.y, records.u, model.delay.tolist()) if model.delay.any() else (records.y, records.u)
-    ys, us = from_first_outputs(layout, *delayed)
+    ys, us = from_first_fitted_rows(layout, records.y, records.u, model.delay.tolist())
     prompt = as_concrete(Model.unchecked(model.dt, 0 * model.delay, **model.arrays()))
     if not prompt.P0_diffuse.any():
         prompt = with_unknown_start(prompt, scaling_of(ys, us, True).y_scale ** 2)
