@@ -12,7 +12,7 @@ from canonjax.arrays import Array
 from canonjax.estimate.axes import assessment
 from canonjax.estimate.kronecker import partition_of
 from canonjax.estimate.method import Limits, Method, Point, State, Steps, choose, first_that_holds, judge_trial
-from canonjax.estimate.objective import expect_at, fault, first_guess, is_large, score
+from canonjax.estimate.objective import expect_at, fault, first_guess, score
 from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
 from canonjax.forms.layout import Layout
@@ -116,9 +116,9 @@ class PlainEM(Method):
     def assess(self, route: Route, state: State, data: Data, limits: Limits) -> tuple[State, Steps]:
         def measure(point: Point, data: Data) -> Array:
             x = self.layout.coordinates(point.x)
-            system, expected = expect_at(self.layout, route, data, x, point.P, informed=not is_large(self.layout))
+            system, expected = expect_at(self.layout, route, data, x, point.P, informed=not self.is_blockwise)
             gradient = score(self.layout, data, x, expected)
-            return assessment(self.layout, data, x, system, expected, gradient, is_large(self.layout)).remaining
+            return assessment(self.layout, data, x, system, expected, gradient, self.is_blockwise).remaining
 
         remaining = one_by_one(measure)(state.point, data)
         status = first_that_holds(

@@ -15,6 +15,7 @@ class GainSlopes(NamedTuple):
 
     gain: Gain
     Sigma_e: Array
+    white: Array  # a root of its inverse
     d_K: Array
     information: Array  # what the innovations' covariance tells
     P: Array  # for the next sample
@@ -33,7 +34,7 @@ def gain_slopes(system: System, directions: System, P: Array, d_P: Array, seen: 
     scaled = (d_joint[:, n:, n:] @ white).mT @ white
     d_following = d_rows @ through.T
     return GainSlopes(
-        gain, innovation_covariance(system, P), d_rows[..., n:] @ gain.weight, inner(scaled, scaled) / 2,
+        gain, innovation_covariance(system, P), white, d_rows[..., n:] @ gain.weight, inner(scaled, scaled) / 2,
         following, symmetric(d_following),
     )  # fmt: skip
 

@@ -16,7 +16,7 @@ import optax
 from canonjax.arrays import Array
 from canonjax.estimate.axes import Axes, assessment, blank_axes, move_along, slope_along
 from canonjax.estimate.method import Limits, Method, Point, State, Steps, choose, first_that_holds
-from canonjax.estimate.objective import CERTAIN, expect_at, fault, is_large, log_prior, score
+from canonjax.estimate.objective import CERTAIN, expect_at, fault, log_prior, score
 from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
 from canonjax.kalman.estep.expectation import Expectation
@@ -66,7 +66,7 @@ class Gradient(Method):
 
     @property
     def is_blockwise(self) -> bool:
-        return self.by_e_step or is_large(self.layout)
+        return self.by_e_step or super().is_blockwise
 
     @property
     def round_length(self) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
+from canonjax.estimate.objective import is_large
 from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
 from canonjax.forms.layout import Layout
@@ -83,6 +84,11 @@ class Method:
     def is_thorough(self) -> bool:
         """Whether it goes on to further starts after one has converged."""
         return False
+
+    @property
+    def is_blockwise(self) -> bool:
+        """Whether it does without the information matrix: see `axes`."""
+        return is_large(self.layout)
 
     @property
     def differentiates(self) -> bool:

@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 
 from canonjax.arrays import Array
+from canonjax.estimate.by_samples import information_along
 from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
-from canonjax.estimate.tangent_filter import information_along
 from canonjax.forms.layout import Layout
 from canonjax.kalman.estep.expectation import Expectation
 from canonjax.kalman.estep.information import information, visibility
@@ -28,7 +28,7 @@ LEAST_DAMPING = 1e-10
 _NEGLIGIBLE_SLOPE = 1e-10  # nats
 # By `_information_size`. At the first a step with the information matrix takes about a third of a second.
 _COSTLY, _LARGE = 2.5e6, 2.5e7
-_BY_SAMPLES = 1e5  # past this, summing it sample by sample would take seconds for each step
+_SMALL = 1e5  # up to this, it is quickly summed sample by sample
 
 
 class Curvature(NamedTuple):
@@ -86,6 +86,10 @@ def _information_size(layout: Layout) -> int:
     return 0 if layout.form.function else layout.size * (n + m) * (2 * n + m + layout.inputs)
 
 
+def is_small(layout: Layout) -> bool:
+    return _information_size(layout) < _SMALL
+
+
 def is_costly(layout: Layout) -> bool:
     """Whether a climb may take minutes, so that few are made."""
     return _information_size(layout) > _COSTLY
@@ -119,10 +123,10 @@ def curvature(layout: Layout, data: Data, x: Array, system: System, expected: Ex
 
     along = jax.linearize(lambda x: layout.system(x, data.variances)._replace(widening=None), x)[1]
     directions = jax.vmap(along)(jnp.eye(len(x)))
-    if data.rows is not None and _information_size(layout) < _BY_SAMPLES:
-        matrix += information_along(system, directions, expected.steady.P, data.rows)
-    else:
+    if data.rows is None:
         matrix += information(system, expected, directions)
+    else:
+        matrix += information_along(system, directions, expected.steady.P, data.rows, layout.is_wide)
     if layout.form.prior:
         slopes = jax.jacfwd(lambda x: _prior_errors(layout, data, x))(x)
         matrix += slopes.T @ slopes

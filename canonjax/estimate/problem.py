@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canonjax.arrays import Array
+from canonjax.estimate.by_samples import Rows
 from canonjax.estimate.prepare import Scaling, scaled, scaling_of
-from canonjax.estimate.tangent_filter import Rows
-from canonjax.estimate.unwatched import unwatched_channels
+from canonjax.estimate.unwatched import MOST_EXCESS, between_blackouts, hidden_excess
 from canonjax.kalman.estep.by_filter import expect_from_filter
 from canonjax.kalman.estep.by_lags import expect_from_lags
 from canonjax.kalman.estep.by_varying import expect_from_passes, expect_from_scan
@@ -35,6 +35,7 @@ class Route(NamedTuple):
     kind: str  # "lags", "filter", "varying" or its shortcut "wide": see canonjax.kalman.estep
     lags: int = 0
     piece: int = PIECE  # samples; 0 for records that are padded whole, as differentiation needs
+    by_samples: bool = False  # whether the information is summed sample by sample
 
     @property
     def is_exact(self) -> bool:
@@ -114,6 +115,21 @@ class Problem:
     def is_weakly_predictable(self) -> bool:
         return bool(weakly_predictable(self.summary.sums, self.summary.samples, len(self.variances)))
 
+    @cached_property
+    def overstatement(self) -> float:
+        """About how far the quick information may be too large, as it takes every sample as measured."""
+        return float(hidden_excess(self.ys, self.us).max()) if self.has_gaps else 1.0
+
+    @property
+    def watched(self) -> Problem:
+        """What starts are made from: values filled into a gap that hides a large move would mislead them."""
+        return (self.overstatement > MOST_EXCESS and self._between_blackouts) or self
+
+    @cached_property
+    def _between_blackouts(self) -> Problem | None:
+        parts = between_blackouts(self.ys, self.us)
+        return parts and Problem(*parts, self.offset, self.delay, self.scaling.u_mean)
+
     def route(self, lags: float) -> Route:
         """The cheapest route for a filter that forgets within `lags`."""
         if self.has_gaps:
@@ -142,17 +158,15 @@ class Problem:
         self.first_route = self.route(np.inf if self.cancels else lags_needed(A) + len(A) * self.is_long)
 
     def data(self, route: Route) -> Data:
-        key = route.lags, route.piece
+        key = route[1:]
         if key not in self._data:
             records = self._compressed(route.lags) if route.kind == "lags" else self._whole(route.piece)
-            self._data[key] = Data(records, self.start_variances, self.scaling.y_mean, self._rows)
+            self._data[key] = Data(
+                records, self.start_variances, self.scaling.y_mean, self._rows() if route.by_samples else None
+            )
         return self._data[key]
 
-    @cached_property
-    def _rows(self) -> Rows | None:
-        """The quick information takes every sample as measured, which overstates it by any move that a gap hides."""
-        if not (self.has_gaps and unwatched_channels(self.ys, self.us).any()):
-            return None
+    def _rows(self) -> Rows:
         z = np.concatenate(self.centred())
         spare = max(padded_length(len(z)), _LEAST_ROOM // z.shape[1]) - len(z)
         return Rows(np.pad(z, ((0, spare), (0, 0))), np.cumsum([0, *self.lengths]))

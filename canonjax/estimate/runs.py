@@ -10,13 +10,18 @@ import numpy as np
 
 from canonjax.estimate.history import History
 from canonjax.estimate.method import Limits, Method, Point, State
+from canonjax.estimate.objective import is_small
 from canonjax.estimate.pool import put, take, zero_rows
 from canonjax.estimate.problem import Problem, Route, lags_needed
 from canonjax.estimate.rounds import Group, Outcome, Rounds
 from canonjax.estimate.status import Status
+from canonjax.estimate.unwatched import MOST_EXCESS
 
 _MOST_RETURNS = 2
 _MOST_REFLECTIONS = 20
+_CRAWL = 24  # iterations
+_ALLOWED_FOR = 1e4  # the overstatement that a blockwise method's test of convergence bears
+_ENDED = Status.CONVERGED, Status.STALLED
 
 
 class Runs:
@@ -38,6 +43,9 @@ class Runs:
         self._route, self._returns, self._reflections = np.zeros((3, count), int)
         self.lags = np.zeros(count)  # the memory that a run is known to need
         self._cancels, self._has_stalled = np.zeros((2, count), bool)
+        self._tol, self._overstatement = limits.tol, np.array([problem.overstatement for problem in problems])
+        self._may_mislead = (self._overstatement > MOST_EXCESS) & (not method.is_blockwise)
+        self._by_samples = self._may_mislead & is_small(method.layout)
 
     def route(self, run: int) -> Route:
         return list(self._routes)[self._route[run]]
@@ -64,6 +72,13 @@ class Runs:
     def _take(self, outcome: Outcome) -> None:
         """Record a round, and change the routes of the runs that ask for that or allow it."""
         runs, state = outcome.runs, outcome.state
+        if self.method.is_blockwise:  # it has no exact information to turn to
+            remaining = state.remaining * self._overstatement[self.owners[runs]] / _ALLOWED_FOR
+            doubted = (state.status == Status.CONVERGED) & (remaining >= self._tol)
+            state = state._replace(
+                status=np.where(doubted, Status.STALLED, state.status),
+                remaining=np.where(doubted, remaining, state.remaining),
+            )
         put(self.state, runs, state)
         self.history.add(outcome)
         reflected, twins = _minimum_phase_twins(self.method, state.point, self._reflections[runs] < _MOST_REFLECTIONS)
@@ -75,8 +90,25 @@ class Runs:
         self._has_stalled[stalled] = True
         exact = np.array([route.is_exact for route in self._routes])[self._route[runs]]
         restless = (state.status > Status.TO_ASSESS) | (exact & (state.status == Status.RUNNING))
-        if moved := [*stalled, *filter(self._reroute, runs[restless & ~reflected].tolist())]:
+        if moved := [*stalled, *filter(self._reroute, runs[restless & ~reflected].tolist()), *self._misled(runs)]:
             self._restart(np.array(moved), self.state.point.x[moved])
+
+    def _misled(self, runs: np.ndarray) -> list[int]:
+        """A larger model keeps the quick information until a run crawls, or ends where that could hide a gain.
+
+        All of that problem's runs then go on with the exact one.
+        """
+        state, owners = self.state, self.owners[runs]
+        unsure = state.remaining[runs] * self._overstatement[owners] >= self._tol
+        ended, crawls = np.isin(state.status[runs], _ENDED), state.iterations[runs] >= _CRAWL
+        suspect = np.where(ended, unsure, crawls & (state.status[runs] >= Status.RUNNING))
+        problems = np.unique(owners[suspect & self._may_mislead[owners] & ~self._by_samples[owners]])
+        self._by_samples[problems] = True
+        own = self.grid[problems].ravel()
+        own = own[np.isin(own, runs) & (np.isin(state.status[own], _ENDED) | (state.status[own] >= Status.RUNNING))]
+        for run in own.tolist():
+            self._set_route(run, self._suited(self.route(run), run))
+        return own.tolist()
 
     def _reroute(self, run: int) -> bool:
         """Move a run that its route cannot serve, or one on an exact route that the lag sums now would."""
@@ -92,10 +124,11 @@ class Runs:
     def _suited(self, route: Route, run: int) -> Route:
         """An estimated P0 may fall below the steady P, which the steady filter cannot follow."""
         method, varies = self.method, self.method.layout.start == "estimated"
-        if not route.is_exact:
+        if route.kind == "lags":
             return route
         problem, wide = self.problems[int(self.owners[run])], method.layout.is_wide and not self._cancels[run]
-        return problem.route_along(method.blank_state.point.system, varies, method.differentiates, wide)
+        route = problem.route_along(method.blank_state.point.system, varies, method.differentiates, wide)
+        return route._replace(by_samples=bool(self._by_samples[self.owners[run]]))
 
     def _set_route(self, run: int, route: Route, needed: float = 0) -> None:
         self._route[run], self.lags[run] = self._routes.setdefault(route, len(self._routes)), route.lags or needed

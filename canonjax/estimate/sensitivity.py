@@ -6,23 +6,21 @@ records of every length.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from canonjax.arrays import Array
 from canonjax.compiling import small_jit
 from canonjax.estimate.entries import Linearised
 from canonjax.estimate.gain_slopes import inner
-from canonjax.estimate.tangent_filter import Tangents, step
+from canonjax.estimate.tangent_filter import Tangents, block_length, through_block
 from canonjax.estimate.uncertainty import left_for, whitening
-from canonjax.estimate.wide_sensitivity import WideDirections, wide_sweep
+from canonjax.estimate.wide_sensitivity import WideDirections, are_wide, wide_sweep
 from canonjax.kalman.system import System
 
-_BLOCK = 256  # samples
+_STILL = 1e-15
 _TOGETHER = 32  # complete records that share their gains
 _SETTLING = 50  # samples after a gap, as a rule
 _MOST_PASSES = 4
@@ -41,8 +39,10 @@ def record_information(
     information that the inputs cause.
     """
     n, count, diffuse = system.order, len(directions.theta), system.widening is not None
-    wide = WideDirections.of(directions) if _repays_wide(system, records) else None
-    system, extended = jax.device_put((system._replace(widening=None), wide or _with_more(directions, "x0", np.eye(n))))
+    wide, extended = _repays_wide(system, records) and are_wide(directions), _with_more(directions, "x0", np.eye(n))
+    system, extended = jax.device_put(
+        (system._replace(widening=None), WideDirections.of(extended) if wide else extended)
+    )
     total, whole = np.zeros((count, count)), np.zeros(count)
     for group in [[z] for z in records] if wide else _groups(records):
         sweep = functools.partial(wide_sweep if wide else _sweep, system, extended, group, noise_free)
@@ -113,38 +113,27 @@ def _groups(records: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
     return together + [[z] for z, alone in zip(records, gaps, strict=True) if alone]
 
 
-class _Running(NamedTuple):
-    tangents: Tangents
-    matrix: Array
-    first: Array  # (records, n, directions): each record's own rows of `matrix` for its first state
-    r: Array  # each record's score in its first state
-
-
 def _sweep(
     system: System, directions: System, group: list[np.ndarray], noise_free: bool, shift: Array, d_shift: Array
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    (count, n), width, kept = directions.x0.shape, 1 if len(group) == 1 else _TOGETHER, len(group)
+    """The information; each record's own rows of it for its first state; and each record's score in that state."""
+    width, kept = 1 if len(group) == 1 else _TOGETHER, len(group)
     x = np.asarray(system.x0) + np.pad(shift, ((0, width - kept), (0, 0)))
     d_x = np.asarray(directions.x0)[:, None] + np.pad(d_shift, ((0, 0), (0, width - kept), (0, 0)))
-    total = square = np.zeros((count, count))
-    tangents = Tangents.first(system, directions, x, d_x)
-    state = _Running(tangents, square, np.zeros((width, n, count)), np.zeros((width, n)))
-    for start in range(0, len(group[0]), _BLOCK):
-        z, lengths = np.zeros((_BLOCK, width, group[0].shape[1])), np.zeros(width, int)
-        for i, piece in enumerate(record[start : start + _BLOCK] for record in group):
+    tangents, size = Tangents(x, system.P0, d_x, directions.P0), block_length(len(d_x), width, len(system.H))
+    totals: list[Array] = [0.0, 0.0, 0.0]
+    for start in range(0, len(group[0]), size):
+        z, lengths = np.zeros((size, width, group[0].shape[1])), np.zeros(width, int)
+        for i, piece in enumerate(record[start : start + size] for record in group):
             z[: len(piece), i], lengths[i] = piece, len(piece)
         # Summed block by block: one long sum would round enough to blur the rank.
-        state = _block(system, directions, state._replace(matrix=square), z, lengths, np.bool_(noise_free))
-        total = total + np.asarray(state.matrix)
-    return total, np.asarray(state.first)[:kept], np.asarray(state.r)[:kept]
+        tangents, parts = _block(system, directions, tangents, z, lengths, np.bool_(noise_free))
+        totals = [total + np.asarray(part) for total, part in zip(totals, parts, strict=True)]
+    return totals[0], totals[1][:kept], totals[2][:kept]
 
 
 @small_jit
-def _block(system: System, directions: System, state: _Running, z: Array, lengths: Array, noise_free: Array) -> Array:
-    def add(k: Array, state: _Running) -> _Running:
-        tangents, sample = step(system, directions, state.tangents, z[k], (k < lengths)[:, None], noise_free)
-        of_first = sample.weighted[-system.order :]
-        first = state.first + jnp.einsum("irm,prm->rip", of_first, sample.d_y)
-        return _Running(tangents, state.matrix + sample.information, first, state.r + (of_first * sample.e).sum(-1).T)
-
-    return lax.fori_loop(0, lengths.max(), add, state)
+def _block(system: System, directions: System, first: Tangents, z: Array, lengths: Array, noise_free: Array) -> tuple:
+    last, (information, e, d_y) = through_block(system, directions, first, z, lengths, noise_free, _STILL)
+    of_first = d_y[..., -system.order :]
+    return last, (information, jnp.einsum("trmi,trmp->rip", of_first, d_y), (of_first * e[..., None]).sum((0, 2)))

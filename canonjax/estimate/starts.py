@@ -78,9 +78,10 @@ def _starts(
     layout: Layout, problems: Sequence[Problem], recipes: tuple[Recipe | None, ...], which: list[int]
 ) -> np.ndarray:
     """`recipes` are for the usual data, and for the weakly predictable. None gives a row of NaN."""
-    kinds = [_recipe_and_horizon(layout, problems[i], recipes[problems[i].is_weakly_predictable]) for i in which]
+    watched = [problems[i].watched for i in which]
+    kinds = [_recipe_and_horizon(layout, own, recipes[own.is_weakly_predictable]) for own in watched]
     values = np.full((len(which), len(layout.names)), np.nan)
-    _by_kind(lambda kind, own: _group_starts(layout, own, *kind), [problems[i] for i in which], kinds, values)
+    _by_kind(lambda kind, own: _group_starts(layout, own, *kind), watched, kinds, values)
     return values
 
 
@@ -97,13 +98,13 @@ def _by_kind(function: Callable, problems: Sequence[Problem], kinds: Sequence[An
     """Fill the rows of `out` by function(kind, problems of that kind), on all cores. A kind of None is left out."""
     groups = defaultdict(list)
     for row, kind in enumerate(kinds):
-        groups[kind].append(row)
+        if kind is not None:
+            groups[kind, len(problems[row].lengths)].append(row)
 
     def fill(rows: list[int]) -> None:
         with np.errstate(all="ignore"):
             out[rows] = function(kinds[rows[0]], [problems[row] for row in rows])
 
-    groups.pop(None, None)
     parallel_map(fill, [rows[i : i + _TOGETHER] for rows in groups.values() for i in range(0, len(rows), _TOGETHER)])
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from canonjax.estimate.spreads import mean_and_spread, pieces_of
 
-_MOST_EXCESS = 8  # of a channel's mean square, over that in the rows where an output is measured
+MOST_EXCESS = 8  # of a channel's mean square, over that in the rows where an output is measured
 _LONG_GAP = 8  # spacings
 _BEGINNING, _FAR = 5, 5  # rows, and standard deviations
 
@@ -28,10 +28,22 @@ def operating_point(
     if all(map(np.all, masks)) or not any(map(np.any, masks)):
         return mean
     usual, spread = mean_and_spread([u[mask] for u, mask in zip(us, masks, strict=True)], True)
-    hidden = whole_spread**2 + (mean - usual) ** 2 > _MOST_EXCESS * spread**2
+    hidden = whole_spread**2 + (mean - usual) ** 2 > MOST_EXCESS * spread**2
     beginnings = (u[first_output_row(y) :][:_BEGINNING] for y, u in zip(ys, us, strict=True))
     first = np.median(np.concatenate(list(beginnings)), 0)
     return np.where(hidden, np.where(np.abs(first - usual) > _FAR * spread, first, usual), mean)
+
+
+def between_blackouts(ys: Sequence[np.ndarray], us: Sequence[np.ndarray]) -> tuple[list, list] | None:
+    """The records, cut where long gaps leave no output at all. None if there are none, or an input moves only there."""
+    parts = []
+    for y, u in zip(ys, us, strict=True):
+        edges = np.flatnonzero(np.diff(np.r_[True, _in_long_gaps(y) & np.isnan(y).all(1), True]))
+        parts += [(y[first:last], u[first:last]) for first, last in edges.reshape(-1, 2)]
+    inputs = np.concatenate([u for _, u in parts])
+    if len(inputs) == sum(map(len, us)) or not np.ptp(inputs, axis=0).all():
+        return None
+    return [y for y, _ in parts], [u for _, u in parts]
 
 
 def _in_long_gaps(y: np.ndarray) -> np.ndarray:
@@ -47,8 +59,8 @@ def _in_long_gaps(y: np.ndarray) -> np.ndarray:
     return changes[:-1].cumsum() > 0
 
 
-def unwatched_channels(ys: Sequence[np.ndarray], us: Sequence[np.ndarray]) -> np.ndarray:
-    """For each output and then each input, whether it moves far more in some output's gaps than outside them."""
+def hidden_excess(ys: Sequence[np.ndarray], us: Sequence[np.ndarray]) -> np.ndarray:
+    """For each output and then each input, its mean square over its variance in the rows of some output, at most."""
     centre = np.concatenate([mean_and_spread(records, True)[0] for records in (ys, us)])
     sums = np.zeros((3, ys[0].shape[1] + 1, len(centre)))  # over each output's measured rows, and last over all
     for y, u in zip(pieces_of(ys), pieces_of(us), strict=True):
@@ -56,4 +68,5 @@ def unwatched_channels(ys: Sequence[np.ndarray], us: Sequence[np.ndarray]) -> np
         seen, z = ~np.isnan(z), np.nan_to_num(z)
         sums += np.vstack([~np.isnan(y.T), np.ones(len(y))]) @ np.array([seen, z, z**2])
     mean, square = sums[1:] / np.maximum(sums[0], 1)
-    return ((square[-1] + mean**2 > _MOST_EXCESS * (square - mean**2)) & (sums[0] > 1)).any(0)
+    whole = square[-1] + mean**2
+    return np.max(whole / np.maximum(square - mean**2, 1e-16 * whole + 1e-300), 0, where=sums[0] > 1, initial=0.0)

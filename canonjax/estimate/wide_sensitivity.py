@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from canonjax.arrays import Array
+from canonjax.arrays import Array, namespace
 from canonjax.compiling import lean_jit
 from canonjax.kalman.system import Gain, System, predict
 from canonjax.parallel import stop_if_cancelled
 
-_CHUNK, _BLOCK = 16, 1024  # samples
+_CHUNK, WIDE_BLOCK = 16, 1024  # samples
 _CANCELLED = 1e-13  # the share of its direct part below which a direction's information is rounding
 
 
@@ -29,19 +29,19 @@ class WideDirections(NamedTuple):
     P0: Array
 
     @classmethod
-    def of(cls, directions: System) -> WideDirections | None:
-        """With one more for each entry of the first state, or None if they move any other noise."""
-        n, noise = directions.order, directions.noise
-        R = np.linalg.diagonal(noise)[:, n:]
-        if np.count_nonzero(noise[:, n:]) > np.count_nonzero(R):
-            return None
-        parts: tuple = directions.theta, noise[:, :n, :n], R, directions.x0, directions.P0
-        found = cls(*(np.pad(np.moveaxis(part, 0, -1), [(0, 0)] * (part.ndim - 1) + [(0, n)]) for part in parts))
-        found.x0[:, -n:] = np.eye(n)
-        return found
+    def of(cls, directions: System) -> WideDirections:
+        n, noise, xp = directions.order, directions.noise, namespace(directions)
+        parts = directions.theta, noise[:, :n, :n], xp.linalg.diagonal(noise)[:, n:], directions.x0, directions.P0
+        return cls(*(xp.moveaxis(part, 0, -1) for part in parts))
 
 
-class _Running(NamedTuple):
+def are_wide(directions: System) -> bool:
+    """Whether they move neither S nor R off its diagonal."""
+    n, noise = directions.order, directions.noise
+    return np.count_nonzero(noise[:, n:]) == np.count_nonzero(np.linalg.diagonal(noise)[:, n:])
+
+
+class WideTangents(NamedTuple):
     x: Array
     P: Array
     d_x: Array
@@ -70,13 +70,12 @@ def wide_sweep(
     """As `sensitivity._sweep`, for a group of one record."""
     n, (record,) = system.order, group
     totals: list[Array] = [0.0, 0.0, 0.0]
-    state = _Running(system.x0 + shift[0], system.P0, directions.x0 + d_shift[:, 0].T, directions.P0)
-    for start in range(0, len(record), _BLOCK):
+    state = WideTangents(system.x0 + shift[0], system.P0, directions.x0 + d_shift[:, 0].T, directions.P0)
+    for start in range(0, len(record), WIDE_BLOCK):
         stop_if_cancelled()
-        piece, z = record[start : start + _BLOCK], np.zeros((_BLOCK, record.shape[1]))
-        z[:, : len(system.H)] = np.nan
-        z[: len(piece)] = piece
-        state, parts = _block(system, directions, state, z, -(-len(piece) // _CHUNK), np.bool_(noise_free))
+        piece = record[start : start + WIDE_BLOCK]
+        z = np.pad(piece, ((0, WIDE_BLOCK - len(piece)), (0, 0)))
+        state, parts = _block(system, directions, state, z, len(piece), np.bool_(noise_free))
         totals = [total + np.asarray(part) for total, part in zip(totals, parts, strict=True)]
     matrix, direct, r = map(np.asarray, totals)
     left = ~(np.diagonal(matrix) < _CANCELLED * direct)
@@ -84,29 +83,33 @@ def wide_sweep(
     return matrix, matrix[None, -n:], r[None]
 
 
-@lean_jit
-def _block(
-    system: System, directions: WideDirections, state: _Running, z: Array, chunks: Array, noise_free: Array
-) -> tuple[_Running, tuple[Array, Array, Array]]:
-    """The next state; the information, the diagonal of its direct part, and the score in the first state."""
+def through_wide_block(
+    system: System, directions: WideDirections, state: WideTangents, z: Array, length: Array, noise_free: Array
+) -> tuple[WideTangents, tuple[Array, Array, Array]]:
+    """The next state; the information, the diagonal of its direct part, and the score along the last n directions."""
+    past_the_end = np.where(np.arange(z.shape[1]) < len(system.H), np.nan, 0.0)
+    z = jnp.where(np.arange(len(z))[:, None] < length, z, past_the_end)
 
-    def chunk(k: Array, state: _Running) -> tuple[_Running, tuple]:
+    def chunk(k: Array, state: WideTangents) -> tuple[WideTangents, tuple]:
         (x, P), samples = _filtered(system, state, lax.dynamic_slice_in_dim(z, k * _CHUNK, _CHUNK), noise_free)
         (d_x, d_P), matrix, r = _through_the_state(system, directions, state, samples)
-        return _Running(x, P, d_x, d_P), (matrix, _direct(system, samples), r)
+        return WideTangents(x, P, d_x, d_P), (matrix, _direct(system, samples), r)
 
-    def adding(k: Array, now: tuple[_Running, tuple]) -> tuple[_Running, tuple]:
+    def adding(k: Array, now: tuple[WideTangents, tuple]) -> tuple[WideTangents, tuple]:
         state, parts = chunk(k, now[0])
         return state, jax.tree.map(jnp.add, now[1], parts)
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(chunk, 0, state)[1])
-    state, (matrix, sums, r) = lax.fori_loop(0, chunks, adding, (state, zeros))
+    state, (matrix, sums, r) = lax.fori_loop(0, -(-length // _CHUNK), adding, (state, zeros))
     direct = _along(directions, sums)
     matrix += direct
     return state, ((matrix + matrix.T) / 2, jnp.diagonal(direct), r)
 
 
-def _filtered(system: System, state: _Running, z: Array, noise_free: Array) -> tuple[tuple[Array, Array], _Samples]:
+_block = lean_jit(through_wide_block)
+
+
+def _filtered(system: System, state: WideTangents, z: Array, noise_free: Array) -> tuple[tuple[Array, Array], _Samples]:
     m, n = system.H.shape
 
     def step(now: tuple[Array, Array], sample: Array) -> tuple:
@@ -119,7 +122,7 @@ def _filtered(system: System, state: _Running, z: Array, noise_free: Array) -> t
     return lax.scan(step, (state.x, state.P), z)
 
 
-def _through_the_state(system: System, directions: WideDirections, state: _Running, samples: _Samples) -> tuple:
+def _through_the_state(system: System, directions: WideDirections, state: WideTangents, samples: _Samples) -> tuple:
     """The next slopes, a matrix whose symmetric part is all the information that involves them, and the score."""
     n, (P, K, A, *_), (_, regressors, weighted, G) = system.order, samples.gain, samples
     shown, pull, AP = system.H.T @ G, weighted @ system.H, A @ P

@@ -7,9 +7,10 @@ from reference import draw, random_model
 
 import canonjax as cj
 from canonjax.compiling import small_jit
+from canonjax.estimate import objective, runs
+from canonjax.estimate.by_samples import Rows, information_along
 from canonjax.estimate.prepare import scaling_of
-from canonjax.estimate.tangent_filter import Rows, information_along
-from canonjax.estimate.unwatched import unwatched_channels
+from canonjax.estimate.unwatched import between_blackouts, hidden_excess
 from canonjax.kalman.system import System
 
 FORM = cj.forms.custom(F=np.full((2, 2), np.nan), H=np.eye(2), Q="diagonal", R="diagonal", feedthrough=False)
@@ -68,6 +69,29 @@ def test_a_shutdown_that_one_sensor_misses(level, seed):
     assert_near_the_truth(fit, PLANT)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("outputs", [1, slice(None)])
+@pytest.mark.parametrize("level", [50, 1000, 10_000])
+def test_a_larger_model_leaves_the_quick_information_when_that_misleads_it(monkeypatch, level, outputs):
+    y, u = record(level, slice(160, 300))
+    y[150:450, outputs] = np.nan
+    from_truth = cj.fit(y, FORM, u=u, init=PLANT.replace(u_offset=level))
+    monkeypatch.setattr(runs, "is_small", lambda _: False)
+    fit = cj.fit(y, FORM, u=u)
+    assert fit.converged and fit.loglik == pytest.approx(from_truth.loglik, abs=1e-3)
+    assert fit.iterations < 200
+
+
+@pytest.mark.slow
+def test_the_largest_models_claim_no_maximum_that_a_shutdown_could_hide(monkeypatch):
+    y, u = record(30_000, slice(160, 300))
+    y[150:450, 1] = np.nan
+    best = cj.fit(y, FORM, u=u).loglik
+    monkeypatch.setattr(objective, "_LARGE", 0)
+    fit = cj.fit(y, FORM, u=u, max_iter=1500)
+    assert fit.loglik > best - (1e-3 if fit.converged else 1)
+
+
 @pytest.mark.parametrize("size", [100, 300])
 def test_a_cycle_that_is_always_measured_at_its_peak_keeps_its_mean(size):
     slow, rng = PLANT.replace(F=[[0.97, 0.02], [-0.01, 0.9]]), np.random.default_rng(0)
@@ -123,12 +147,22 @@ def test_an_unstable_plant_that_is_logged_late():
 def test_scattered_gaps_hide_no_move():
     y, u = record(1000, slice(160, 300))
     y[np.random.default_rng(0).random(y.shape) < 0.8] = np.nan
-    assert not unwatched_channels([y], [u]).any()
+    assert hidden_excess([y], [u]).max() < 2
     y[150:450, 1] = np.nan
-    assert unwatched_channels([y], [u]).tolist() == [True, False, True]
+    assert (hidden_excess([y], [u]) > 8).tolist() == [True, False, True]
 
 
-def test_the_information_along_records_is_the_dense_one():
+def test_starts_are_made_from_the_stretches_between_blackouts():
+    y, u = record(1000, slice(160, 300))
+    y[150:450, 1] = np.nan
+    assert between_blackouts([y], [u]) is None
+    y[155:400] = np.nan
+    np.testing.assert_equal(between_blackouts([y], [u]), ([y[:155], y[400:]], [u[:155], u[400:]]))
+    assert between_blackouts([y], [1.0 * (u == 0)]) is None
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_the_information_along_records_is_the_dense_one(wide):
     rng = np.random.default_rng(0)
     model, z = random_model(rng, 2, 2, 1, P0=np.eye(2)), rng.standard_normal((30, 3))
     z[:, :2][rng.random((30, 2)) < 0.3] = np.nan
@@ -136,6 +170,8 @@ def test_the_information_along_records_is_the_dense_one():
     theta, noise = np.zeros((3, 4, 3)), np.zeros((3, 4, 4))
     theta[0, 0, 1] = theta[1, 3, 0] = noise[2, 3, 3] = 1
     directions = System(theta, noise, np.zeros((3, 2)), np.zeros((3, 2, 2)), None)
-    found = small_jit(information_along)(system, directions, system.P0, Rows(z, np.array([0, 12, 25])))
+    found = small_jit(information_along, static_argnums=4)(
+        system, directions, system.P0, Rows(z, np.array([0, 12, 25])), wide
+    )
     expected = sum(dense_gauss_newton(model, names, own[:, :2], own[:, 2:]) for own in (z[:12], z[12:25]))
     assert scaled_gap(found, expected) < 1e-6
