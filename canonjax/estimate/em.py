@@ -1,6 +1,7 @@
 """Plain EM: an E-step and an M-step an iteration."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from canonjax.arrays import Array
+from canonjax.batch_last import batch_last
+from canonjax.devices import platform
 from canonjax.estimate.axes import assessment
 from canonjax.estimate.kronecker import partition_of
 from canonjax.estimate.method import Limits, Method, Point, State, Steps, choose, first_that_holds, judge_trial
@@ -16,12 +19,14 @@ from canonjax.estimate.objective import expect_at, fault, first_guess, score
 from canonjax.estimate.problem import Data, Route
 from canonjax.estimate.status import Status
 from canonjax.forms.layout import Layout
+from canonjax.kalman.estep.by_lags import expect_from_lags
 from canonjax.kalman.estep.expectation import Expectation
 from canonjax.kalman.kernel import kernel
 from canonjax.kalman.system import System
 from canonjax.linalg import invert_positive, mm, mv, one_by_one, ridged, sandwich, symmetric
 
-_MOST_AT_ONCE = 150  # coefficients that are solved for as one dense system
+_MOST_AT_ONCE = 32  # coefficients that are solved for as one dense system
+_FEWEST_FOR_BATCH_LAST = 5  # states: the products of fewer are plain sums, which gain nothing
 
 
 def m_step(layout: Layout, system: System, expected: Expectation, slope: System, rowwise: bool = False) -> Array:
@@ -65,13 +70,19 @@ def _regress(layout: Layout, weights: Array, second_moment: Array, target: Array
         left, right = weights[np.ix_(own_rows, own_rows)], second_moment[np.ix_(own_columns, own_columns)]
         return jnp.zeros_like(target).at[block].set(_solve(right, _solve(left, target[block]).T).T)
     if slots.count > _MOST_AT_ONCE:
-        return slots.fill(partition_of(slots).solve(weights, second_moment, slots.total(target))) - slots.fixed
+        solve = one_by_one(partition_of(slots).solve)
+        return slots.fill(solve(weights, second_moment, slots.total(target))) - slots.fixed
     normal = slots.gram(weights, second_moment)
     return slots.fill(_solve(normal, slots.total(target)[:, None])[:, 0]) - slots.fixed
 
 
 def _solve(matrix: Array, right: Array) -> Array:
     return mm(invert_positive(ridged(matrix, 1e-14))[0], right)
+
+
+def _quickest_from_lags(system: System) -> Callable:
+    expect = kernel(expect_from_lags, *system.H.T.shape)
+    return batch_last(expect) if system.order >= _FEWEST_FOR_BATCH_LAST and platform() == "cpu" else expect
 
 
 def require_m_step(layout: Layout) -> None:
@@ -129,7 +140,7 @@ class PlainEM(Method):
     def _step(self, route: Route, state: State, data: Data, limits: Limits) -> State:
         x = state.point.x + state.memory
         system = self.layout.system_of_values(x, data.variances)
-        expect = kernel(route.expect, *system.H.T.shape) if route.kind == "lags" else route.expect
+        expect = _quickest_from_lags(system) if route.kind == "lags" else route.expect
         expected = expect(system, data.records, first_guess(system, state.point.P))
         slope = expected.score
         if self.layout.start in ("stationary", "diffuse"):  # the first state's covariance moves with the model

@@ -97,3 +97,18 @@ def test_em_step_refuses_a_model_outside_the_form(case):
     model, y, u, _ = case
     with pytest.raises(ValueError, match="to_form"):
         cj.em_step(model.replace(F=0.5 * np.eye(2)), FORM, y, u)
+
+
+@pytest.mark.slow
+def test_a_batch_of_five_states_takes_the_steps_of_single_fits():
+    """Its E-step keeps the batch last, and its M-step has too many coefficients for one dense system."""
+    rng = np.random.default_rng(0)
+    model, form = random_model(rng, 5, 2, 1, F=np.diag([0.5, 0.3, 0, -0.2, -0.4])), cj.forms.free(5)
+    u = rng.standard_normal((300, 1))
+    ys = np.array([draw(model, 300, rng, u) for _ in range(3)])
+    options = {"u": u, "init": model, "method": "em-plain", "tol": 0, "max_iter": 10}
+    fits, single = cj.fit_batch(ys, form, **options), cj.fit(ys[2], form, **options)
+    np.testing.assert_allclose(fits.params[2], single.params, atol=1e-8)
+    np.testing.assert_array_equal(fits.params[2], cj.fit_batch(ys[2:], form, **options).params[0])
+    assert single.loglik == pytest.approx(cj.loglik(single.model, ys[2], u), abs=1e-6)
+    assert (np.diff(single.trace.loglik) > 0).all()
