@@ -118,14 +118,17 @@ def quick_information(layout: Layout, point: Linearised, problem: Problem) -> np
         system, directions = system._replace(P0=None), directions._replace(P0=None)
     if system.widening is not None:
         system = system._replace(widening=_WHOLLY_UNKNOWN * system.widening)
-    matrix, truncation, rounding = map(np.asarray, _from_lags(route, system, directions, problem.data(route).records))
+    records = problem.data(route).records
+    matrix, truncation, rounding = map(np.asarray, _from_lags(route, layout.is_wide, system, directions, records))
     return matrix if truncation < 1e-12 and rounding < 1e-6 and np.isfinite(matrix).all() else None
 
 
-@functools.partial(hasty_jit, static_argnums=0)
-def _from_lags(route: Route, system: System, directions: System, records: Any) -> tuple[Array, Array, Array]:
+@functools.partial(hasty_jit, static_argnums=(0, 1))
+def _from_lags(
+    route: Route, wide: bool, system: System, directions: System, records: Any
+) -> tuple[Array, Array, Array]:
     expected = route.expect(system, records, None)
-    return information(system, expected, directions), expected.truncation, expected.rounding
+    return information(system, expected, directions, wide), expected.truncation, expected.rounding
 
 
 def _unknown(layout: Layout) -> ErrorBars:

@@ -124,7 +124,7 @@ def curvature(layout: Layout, data: Data, x: Array, system: System, expected: Ex
     along = jax.linearize(lambda x: layout.system(x, data.variances)._replace(widening=None), x)[1]
     directions = jax.vmap(along)(jnp.eye(len(x)))
     if data.rows is None:
-        matrix += information(system, expected, directions)
+        matrix += information(system, expected, directions, layout.is_wide)
     else:
         matrix += information_along(system, directions, expected.steady.P, data.rows, layout.is_wide)
     if layout.form.prior:

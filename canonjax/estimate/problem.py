@@ -173,10 +173,8 @@ class Problem:
 
     def centred(self) -> list[np.ndarray]:
         """The records z in their own units, with NaN in the gaps."""
-        records = [z * self.units for z in self.standardised]
-        for z, y in zip(records, self.ys, strict=True):
-            z[:, : y.shape[1]][np.isnan(y)] = np.nan
-        return records
+        pairs = zip(self.ys, self.us, strict=True)
+        return [scaled(y, u, self.scaling, self.delay, fill=False) * self.units for y, u in pairs]
 
     def _compressed(self, lags: int) -> LagSums:
         return in_units(self.summary if lags == LADDER[0] else compress(self.standardised, lags), self.units)

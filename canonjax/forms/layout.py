@@ -127,7 +127,7 @@ class Layout:
     def system(self, coordinates: Array, variances: Array) -> System:
         own, theta, _, first = self._split(coordinates, self.factor)
         n, (root, first_root) = self.form.order, self.roots(coordinates)
-        covariance = mm(root, root.T) + (0.0 if self.is_innovations else self.noise.fixed)
+        covariance = self._squared(root) + (0.0 if self.is_innovations else self.noise.fixed)
         x0 = first[:n] if self.start == "estimated" else jnp.zeros(n)
         return self._assemble(self._natural(own), theta, covariance, x0, mm(first_root, first_root.T), variances)
 
@@ -215,6 +215,14 @@ class Layout:
         xp, logarithms = namespace(own), own * self.is_logarithm
         least = np.log(np.where(self.is_logarithm, list(self.own.values()), 1.0)) - _DEEPEST_FALL
         return xp.where(self.is_logarithm, xp.exp(xp.where(logarithms > least, logarithms, np.nan)), own)
+
+    def _squared(self, root: Array) -> Array:
+        if not self.is_wide:
+            return mm(root, root.T)
+        # The slopes of the whole product would cost m³ for each parameter.
+        n = self.form.order
+        variances = jnp.eye(len(root)) * jnp.pad(root.diagonal()[n:] ** 2, (n, 0))
+        return variances.at[:n, :n].set(mm(root[:n, :n], root[:n, :n].T))
 
     def _innovation_columns(self, stacked: Array) -> Array:
         return jnp.vstack([stacked[: self.form.order], jnp.eye(self.outputs)])

@@ -1,5 +1,6 @@
 """Many outputs with independent noises and gaps: the wide E-step and error bars, against those for any noise."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,9 +11,11 @@ import canonjax as cj
 from canonjax.compiling import small_jit
 from canonjax.estimate import sensitivity
 from canonjax.estimate.problem import Problem, Route
-from canonjax.estimate.wide_sensitivity import WideDirections
+from canonjax.estimate.wide_sensitivity import are_wide
 from canonjax.forms.layout import layout_of
 from canonjax.kalman.estep.cut import Cut
+from canonjax.kalman.estep.information import information
+from canonjax.kalman.lags import compress
 from canonjax.kalman.system import System
 
 M = 10
@@ -87,6 +90,12 @@ def test_only_independent_noises_are_wide(noise):
     assert not layout_of(cj.forms.free(2, noise=noise), M, 0, True, "diffuse").is_wide
 
 
+def wide_directions(rng):
+    d_noise, d_P = rng.standard_normal((5, M + 2, 1)) * np.eye(M + 2), rng.standard_normal((5, 2, 2))
+    d_noise[:, 0, 1] = d_noise[:, 1, 0] = rng.standard_normal(5)
+    return System(rng.standard_normal((5, M + 2, 3)), d_noise, rng.standard_normal((5, 2)), d_P + d_P.mT, None)
+
+
 def both_informations(monkeypatch, system, directions, records, noise_free=False):
     for wide in True, False:
         monkeypatch.setattr(sensitivity, "_repays_wide", lambda *_, wide=wide: wide)
@@ -100,11 +109,31 @@ def both_informations(monkeypatch, system, directions, records, noise_free=False
 def test_the_wide_information_is_the_general_one(monkeypatch, N, gaps, precise, diffuse, noise_free):
     rng, (model, y, u) = np.random.default_rng(N), case(N, N, gaps, precise=precise)
     system, z = System.of(model)._replace(P0=np.eye(2), widening=np.eye(2) if diffuse else None), np.hstack([y, u])
-    d_noise, d_P = rng.standard_normal((5, M + 2, 1)) * np.eye(M + 2), rng.standard_normal((5, 2, 2))
-    d_noise[:, 0, 1] = d_noise[:, 1, 0] = rng.standard_normal(5)
-    directions = System(rng.standard_normal((5, M + 2, 3)), d_noise, rng.standard_normal((5, 2)), d_P + d_P.mT, None)
-    wide, general = both_informations(monkeypatch, system, directions, [z, z[:7]], noise_free)
+    wide, general = both_informations(monkeypatch, system, wide_directions(rng), [z, z[:7]], noise_free)
     np.testing.assert_allclose(wide, general, atol=1e-11 * general.max())
+
+
+@small_jit
+def both_quick_informations(system, directions, records):
+    expected = Route("lags", 64).expect(system, records, None)
+    return [information(system, expected, directions, wide) for wide in (True, False)]
+
+
+@given(st.integers(0, 10**6), st.sampled_from([1, 1e-6]))
+def test_the_quick_wide_information_is_the_general_one(seed, precise):
+    model, y, u = case(seed, 100, 0, precise=precise, P0=np.eye(2))
+    directions = wide_directions(np.random.default_rng(seed))
+    wide, general = both_quick_informations(System.of(model), directions, compress([np.hstack([y, u])], 64))
+    np.testing.assert_allclose(wide, general, atol=1e-11 * general.max())
+
+
+@pytest.mark.parametrize("R", ["diagonal", "scalar", np.diag([2.0] + [np.nan] * (M - 1))])
+def test_a_wide_forms_noise_is_the_square_of_its_factor(R):
+    layout = layout_of(cj.forms.custom(F=np.full((2, 2), np.nan), Q="full", R=R), M, 0, False, "steady")
+    x = np.random.default_rng(0).standard_normal(layout.size)
+    root = layout.roots(x)[0]
+    assert layout.is_wide
+    np.testing.assert_allclose(layout.system(jnp.array(x), np.ones(M)).noise, root @ root.T + layout.noise.fixed)
 
 
 def test_an_offset_that_a_random_walk_absorbs_has_no_wide_information(monkeypatch):
@@ -122,7 +151,7 @@ def test_directions_that_correlate_the_noises_are_not_wide():
     for place in (0, 5), (4, 5):
         noise = np.zeros((1, M + 2, M + 2))
         noise[0][place] = noise[0][place[::-1]] = 1
-        assert not WideDirections.of(System(np.zeros((1, M + 2, 2)), noise, np.zeros((1, 2)), np.eye(2)[None], None))
+        assert not are_wide(System(np.zeros((1, M + 2, 2)), noise, np.zeros((1, 2)), np.eye(2)[None], None))
 
 
 def test_error_bars_that_would_exhaust_the_memory_are_refused():

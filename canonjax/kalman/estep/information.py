@@ -14,23 +14,27 @@ from canonjax.kalman.system import Gain, System
 from canonjax.linalg import mm, sandwich, stein, symmetric
 
 
-def information(system: System, expected: Expectation, directions: System) -> Array:
-    """Along `directions`: changes of the system's arrays, stacked on a leading axis."""
+def information(system: System, expected: Expectation, directions: System, wide: bool = False) -> Array:
+    """Along `directions`: changes of the system's arrays, stacked on a leading axis.
+
+    With `wide` they move neither S nor R off its diagonal, and none of them takes an m x m matrix.
+    """
     gain, signals, H = expected.steady, expected.signals, system.H
     A, N, square, kernel, head, tail = power_sums(gain.A, signals)
     (m, n), (records, q), count, W = H.shape, head.shape[:2], len(directions.theta), _gramian(system, gain, A)
 
-    d_P, d_K, d_Sigma = _steady_tangents(system, expected, directions, A)
     # The errors change by -(H dx + direct signals), where dx[k+1] = A dx[k] + drive signals[k].
     direct = directions.theta[:, n:]
     own_drive = directions.theta[:, :n] - _left(gain.K, direct)
+    d_R = jnp.linalg.diagonal(directions.noise)[:, n:] if wide else directions.noise[:, n:, n:]
+    d_P, d_K, half = _steady_tangents(system, gain, directions, own_drive[..., :n], A, d_R if wide else None)
     drive = jnp.concatenate([own_drive, d_K], axis=-1)
     weighted_direct, weighted_drive = _left(gain.weight, direct), _left(W, drive)
     ahead = jnp.pad(_left(H.T, weighted_direct), ((0, 0), (0, 0), (0, m))) + _left(A.T, weighted_drive)
     lagged = weighted_drive @ square + 2 * (ahead.reshape(count, -1) @ kernel.reshape(n * q, -1)).reshape(count, n, q)
     from_outputs = _inner(weighted_direct @ square[:-m, :-m], direct)
-    scaled = _left(gain.weight, d_Sigma)
-    matrix = from_outputs + _inner(lagged, drive) + N / 2 * _inner(scaled, scaled.mT)
+    of_Sigma = (_of_wide_Sigma if wide else _of_Sigma)(H, gain.weight, half, d_R)
+    matrix = from_outputs + _inner(lagged, drive) + N / 2 * of_Sigma
 
     # The lag sums run on past each record's end, and know nothing of its first state.
     last = jnp.einsum("pjl,rlij->pri", drive, tail)
@@ -56,16 +60,35 @@ def _gramian(system: System, gain: Gain, A: Array) -> Array:
     return symmetric(stein(A.T, sandwich(system.H.T, gain.weight)))
 
 
-def _steady_tangents(system: System, expected: Expectation, directions: System, A: Array) -> tuple[Array, Array, Array]:
-    """The changes of P, K and Sigma_e."""
-    gain, n = expected.steady, system.order
-    states = system.theta[:, :n]
-    half = directions.theta[..., :n] @ mm(gain.P, states.T)
-    joint = directions.noise + half + half.mT
+def _steady_tangents(
+    system: System, gain: Gain, directions: System, d_A: Array, A: Array, d_variances: Array | None
+) -> tuple[Array, Array, Array]:
+    """The changes of P and K, and the X for which that of Sigma_e is dR + X H' + H X'. `d_A` is at a fixed K."""
+    n, H = system.order, system.H
     through = jnp.hstack([jnp.eye(n), -gain.K])
-    d_P = _stein_many(A, _left(through, joint @ through.T))
-    joint = joint[..., n:] + _left(states, d_P @ system.H.T)
-    return d_P, _left(through, joint) @ gain.weight, joint[:, n:]
+    if d_variances is None:
+        noise = _left(through, directions.noise)
+    else:
+        noise = jnp.concatenate([directions.noise[:, :n, :n], -gain.K * d_variances[:, None]], -1)
+    moved = d_A @ mm(gain.P, jnp.vstack([gain.A, H]).T)
+    d_P = _stein_many(A, noise @ through.T + moved[..., :n] + moved[..., :n].mT)
+    shown, turned = d_P @ H.T, (directions.theta[:, n:, :n] @ gain.P).mT
+    d_K = (noise[..., n:] + moved[..., n:] + _left(gain.A, turned + shown)) @ gain.weight
+    return d_P, d_K, (turned + shown / 2).mT
+
+
+def _of_Sigma(H: Array, weight: Array, X: Array, d_R: Array) -> Array:
+    """The traces of weight dSigma_e weight dSigma_e, for each pair of directions."""
+    half = X @ H.T
+    scaled = (d_R + half + half.mT) @ weight
+    return _inner(scaled, scaled.mT)
+
+
+def _of_wide_Sigma(H: Array, weight: Array, X: Array, d_R: Array) -> Array:
+    """A matrix whose symmetric part is the same, from the diagonals of dR."""
+    pull, weighted = weight @ H, _left(weight, X)
+    shown, with_R = _left(pull.T, X), d_R @ weight**2 + 4 * (weighted * pull).sum(-1)
+    return d_R @ with_R.T + 2 * _inner(shown, shown.mT) + 2 * _inner(weighted @ (H.T @ pull), X)
 
 
 def _first_state_part(
