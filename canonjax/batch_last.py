@@ -39,11 +39,12 @@ def batch_last(function: Callable) -> Callable:
     def for_batch(size: int, batched: tuple[bool, ...], arguments: tuple) -> Any:
         leaves, tree = jax.tree.flatten(arguments)
         pairs = list(zip(leaves, batched, strict=True))
-        one = tree.unflatten(jax.ShapeDtypeStruct(leaf.shape[own:], leaf.dtype) for leaf, own in pairs)
+        one = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(leaf.shape[own:], leaf.dtype) for leaf, own in pairs])
         jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*one)
         batch = _Batch(size)
         found = batch.run(jaxpr, [_Lanes(jnp.moveaxis(leaf, 0, -1)) if own else leaf for leaf, own in pairs])
-        return jax.tree.structure(shapes).unflatten(jnp.moveaxis(batch.spread(value), -1, 0) for value in found)
+        results = [jnp.moveaxis(batch.spread(value), -1, 0) for value in found]
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     @batchable.def_vmap
     def rule(size: int, batched: list, *arguments: Any) -> tuple:

@@ -26,7 +26,8 @@ def information_along(system: System, directions: System, steady_P: Array, rows:
     (count, n), m = directions.x0.shape, len(system.H)
     P0 = (steady_P if system.P0 is None else system.P0) + (0.0 if system.widening is None else system.widening)
     directions = directions._replace(P0=jnp.zeros((count, n, n))) if system.P0 is None else directions
-    size, first = block_length(count, 1, m), Tangents(system.x0[None], P0, directions.x0[:, None], directions.P0)
+    first: Any = Tangents(system.x0[None], P0, directions.x0[:, None], directions.P0)
+    size = block_length(count, 1, m)
     if wide:
         moves = WideDirections.of(directions)
         size, first = WIDE_BLOCK, WideTangents(system.x0, P0, moves.x0, moves.P0)

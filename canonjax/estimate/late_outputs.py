@@ -16,6 +16,7 @@ from canonjax.estimate.objective import is_costly
 from canonjax.estimate.problem import Problem
 from canonjax.estimate.search import search
 from canonjax.estimate.status import Status
+from canonjax.estimate.unwatched import first_excess
 from canonjax.forms.layout import DIFFUSE_WIDTH, Layout
 
 _TRIAL_ITERATIONS = 5
@@ -31,10 +32,11 @@ def has_late_outputs(layout: Layout, problem: Problem) -> bool:
 
 def narrowed(layout: Layout, problem: Problem) -> Problem:
     """With a first state that covers each output's spread, and its first values. The outputs share that width."""
-    squares = problem.variances
-    for y in problem.ys:
-        first = np.cumsum(~np.isnan(y), 0) <= layout.form.order
-        squares = np.fmax(squares, np.fmax.reduce((y - problem.scaling.y_mean) ** 2, where=first, initial=0.0))
+    early = [np.where(np.cumsum(~np.isnan(y), 0) <= layout.form.order, y, np.nan) for y in problem.ys]
+    firsts = np.array([way.reduce([way.reduce(own) for own in early]) for way in (np.fmin, np.fmax)])
+    # A late output may have begun as far away as the others did.
+    squares = problem.variances * first_excess(problem.ys, firsts)
+    squares = np.fmax(squares, ((firsts - problem.scaling.y_mean) ** 2).max(0))
     part = problem.about(problem.scaling.u_mean)
     part.start_variances = 2 * layout.outputs * squares / DIFFUSE_WIDTH
     return part

@@ -77,7 +77,7 @@ class Runs:
             doubted = (state.status == Status.CONVERGED) & (remaining >= self._tol)
             state = state._replace(
                 status=np.where(doubted, Status.STALLED, state.status),
-                remaining=np.where(doubted, remaining, state.remaining),
+                remaining=np.where(doubted, np.inf, state.remaining),
             )
         put(self.state, runs, state)
         self.history.add(outcome)

@@ -92,6 +92,55 @@ def test_the_largest_models_claim_no_maximum_that_a_shutdown_could_hide(monkeypa
     assert fit.loglik > best - (1e-3 if fit.converged else 1)
 
 
+def settled_at(before, levels, seed=0):
+    """The plant has rested at one level of its input, which then works about these."""
+    rng = np.random.default_rng(seed)
+    u = np.r_[np.full(100, before), levels + rng.standard_normal(len(levels))][:, None]
+    return draw(PLANT, len(u), rng, u)[100:], u[100:]
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("before", "runs", "gaps"),
+    [
+        pytest.param(200, np.s_[:300], [np.s_[290:, 0], np.s_[:290, 1]], id="one sensor takes over"),
+        pytest.param(0, np.s_[:], [np.s_[:50, 1]], id="a start-up in the first row"),
+        pytest.param(1000, np.r_[:2, 200:600], [np.s_[2:250]], id="a shutdown in the third row"),
+        pytest.param(1000, np.s_[200:], [np.s_[1:250]], id="a shutdown in the first row"),
+    ],
+)
+def test_a_first_state_far_from_where_an_output_is_measured(before, runs, gaps, seed):
+    levels = np.zeros(600)
+    levels[runs] = before or 1000
+    y, u = settled_at(before, levels, seed)
+    for gap in gaps:
+        y[gap] = np.nan
+    fit = cj.fit(y, FORM, u=u)
+    assert fit.converged
+    assert_near_the_truth(fit, PLANT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("off", "gap", "other"), [(np.s_[:100], np.s_[:150, 1], 1000), (np.s_[160:300], np.s_[150:450], 2000)]
+)
+def test_a_shutdown_beside_a_record_that_runs_throughout(off, gap, other):
+    levels = np.full(600, 1000.0)
+    levels[off] = 0
+    (y, u), (running, its_u) = settled_at(levels[0], levels), settled_at(other, np.full(600, other), 1)
+    y[gap] = np.nan
+    fit = cj.fit([y, running], FORM, u=[u, its_u])
+    assert fit.converged and fit.iterations < 100
+    assert_near_the_truth(fit, PLANT)
+
+
+def test_an_input_that_rests_while_an_output_is_measured_hides_no_gain():
+    u = 1.0 * (np.arange(600)[:, None] > 100)
+    y = draw(PLANT, 600, np.random.default_rng(0), u)
+    y[:150, 1] = np.nan
+    assert 8 < hidden_excess([y], [u]).max() < 100
+
+
 @pytest.mark.parametrize("size", [100, 300])
 def test_a_cycle_that_is_always_measured_at_its_peak_keeps_its_mean(size):
     slow, rng = PLANT.replace(F=[[0.97, 0.02], [-0.01, 0.9]]), np.random.default_rng(0)
@@ -107,9 +156,10 @@ def test_the_offset_is_that_of_the_measured_rows_unless_the_record_begins_elsewh
     y, u = record(50, slice(400, None))
     y[300:] = np.nan
     assert scaling_of([y], [u], True).u_mean == pytest.approx(u[:300].mean(0))
-    y, u = record(50, slice(100))
-    y[:150, 1] = np.nan
-    assert scaling_of([y], [u], True).u_mean == 0
+    for before in 0, 50:
+        y, u = settled_at(before, 50.0 * (np.arange(600) >= 100))
+        y[:150, 1] = np.nan
+        assert scaling_of([y], [u], True).u_mean == pytest.approx(np.median(u[:5]) if before == 0 else u[150:].mean())
 
 
 @pytest.mark.parametrize("y_offset", [0, 1e4])
