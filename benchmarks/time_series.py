@@ -55,7 +55,7 @@ def factors():
             took = seconds(partial(peer.fit, disp=False, return_params=True))[0]
         assert fit.converged
         firsts = (f"{t:.0f} s" for t in (cold, seconds(partial(getattr, fit, "error_bars"))[0]))
-        row(f"{n}, {m}", f"{N:,}", f"{took:.1f} s", f"{own:.2f} s", f"{took / own:.0f}x", *firsts)
+        row(f"{n}, {m}", f"{N:,}", f"{took:.1f} s", f"{own:.2f} s", f"{took / own:.1f}", *firsts)
     print(f"\nPeak memory, the peer included: {peak_gigabytes():.1f} GB.\n")
 
 
