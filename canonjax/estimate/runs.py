@@ -71,14 +71,8 @@ class Runs:
 
     def _take(self, outcome: Outcome) -> None:
         """Record a round, and change the routes of the runs that ask for that or allow it."""
-        runs, state = outcome.runs, outcome.state
-        if self.method.is_blockwise:  # it has no exact information to turn to
-            remaining = state.remaining * self._overstatement[self.owners[runs]] / _ALLOWED_FOR
-            doubted = (state.status == Status.CONVERGED) & (remaining >= self._tol)
-            state = state._replace(
-                status=np.where(doubted, Status.STALLED, state.status),
-                remaining=np.where(doubted, np.inf, state.remaining),
-            )
+        runs = outcome.runs
+        state = self._with_doubts(runs, outcome.state) if self.method.is_blockwise else outcome.state
         put(self.state, runs, state)
         self.history.add(outcome)
         reflected, twins = _minimum_phase_twins(self.method, state.point, self._reflections[runs] < _MOST_REFLECTIONS)
@@ -90,8 +84,16 @@ class Runs:
         self._has_stalled[stalled] = True
         exact = np.array([route.is_exact for route in self._routes])[self._route[runs]]
         restless = (state.status > Status.TO_ASSESS) | (exact & (state.status == Status.RUNNING))
-        if moved := [*stalled, *filter(self._reroute, runs[restless & ~reflected].tolist()), *self._misled(runs)]:
+        rerouted = filter(self._reroute, runs[restless & ~reflected].tolist())
+        if moved := sorted({*stalled, *rerouted, *self._misled(runs)}):
             self._restart(np.array(moved), self.state.point.x[moved])
+
+    def _with_doubts(self, runs: np.ndarray, state: State) -> State:
+        """For a method that has no exact information to turn to, where the quick one could hide a gain."""
+        unsure = state.remaining * self._overstatement[self.owners[runs]] >= _ALLOWED_FOR * self._tol
+        doubted = unsure & (state.status == Status.CONVERGED)
+        status, remaining = np.where(doubted, Status.STALLED, state.status), np.where(doubted, np.inf, state.remaining)
+        return state._replace(status=status, remaining=remaining)
 
     def _misled(self, runs: np.ndarray) -> list[int]:
         """A larger model keeps the quick information until a run crawls, or ends where that could hide a gain.

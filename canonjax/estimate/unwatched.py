@@ -10,7 +10,7 @@ from canonjax.estimate.spreads import mean_and_spread, pieces_of
 MOST_EXCESS = 8  # of a channel's mean square, over that in the rows where an output is measured
 _LONG_GAP = 8  # spacings
 _BEGINNING, _FAR = 5, 5  # rows, and standard deviations
-_RESTING = 1e-14  # the share of a mean square below which a variance is rounding
+_RESTING = 1e-13  # the share of a mean square below which a variance is rounding
 
 
 def first_output_row(y: np.ndarray) -> int:
@@ -108,7 +108,7 @@ def _about_measured_means(sums: np.ndarray) -> np.ndarray:
     """The sum of squares in each output's rows, and what it would be if those were like all rows."""
     count, (mean, square) = sums[0], sums[1:] / np.maximum(sums[0], 1)
     own, whole = square - mean**2, square[-1] - 2 * mean * mean[-1] + mean**2
-    return np.array([own, whole]) * count * (count > 1)
+    return np.array([own, whole]) * count * ((count > 1) & (whole > _RESTING * square))
 
 
 def _excess(sums: np.ndarray) -> np.ndarray:

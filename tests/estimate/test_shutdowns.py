@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from dense import dense_gauss_newton, scaled_gap
+from hypothesis import given
+from hypothesis import strategies as st
 from reference import draw, random_model
 
 import canonjax as cj
@@ -132,6 +134,13 @@ def test_a_shutdown_beside_a_record_that_runs_throughout(off, gap, other):
     fit = cj.fit([y, running], FORM, u=[u, its_u])
     assert fit.converged and fit.iterations < 100
     assert_near_the_truth(fit, PLANT)
+
+
+@given(st.integers(0, 10**6))
+def test_records_at_constant_inputs_of_their_own_hide_no_move(seed):
+    rng = np.random.default_rng(seed)
+    ys = np.where(rng.random((3, 500, 2)) < 0.2, np.nan, rng.standard_normal((3, 500, 2)))
+    assert hidden_excess(ys, rng.normal(0, 100, (3, 1, 1)).repeat(500, 1)).max() < 2
 
 
 def test_an_input_that_rests_while_an_output_is_measured_hides_no_gain():
