@@ -82,7 +82,7 @@ def first_excess(ys: Sequence[np.ndarray], firsts: np.ndarray) -> np.ndarray:
 
     `firsts` has the lowest and the highest of each output's first values.
     """
-    count, total, squares = sum(_sums_where_measured(ys, [y[:, :0] for y in ys]))[:, :-1]
+    count, total, squares = functools.reduce(np.add, _sums_where_measured(ys, [y[:, :0] for y in ys]))[:, :-1]
     mean = total / np.maximum(count, 1)
     variance = squares / np.maximum(count, 1) - mean**2
     distance = ((firsts - mean_and_spread(ys, True)[0])[:, None] - mean) ** 2
