@@ -50,6 +50,11 @@ def sandwich(outer: Array, inner: Array) -> Array:
     return mm(outer, inner, outer.mT)
 
 
+def inner(a: Array, b: Array) -> Array:
+    """The inner products of two stacks of arrays."""
+    return a.reshape(len(a), -1) @ b.reshape(len(b), -1).T
+
+
 def symmetric(matrix: Array) -> Array:
     return (matrix + matrix.mT) / 2
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from canonjax.arrays import Array
 from canonjax.kalman.roots import root
 from canonjax.kalman.system import Gain, System, innovation_covariance, predict
-from canonjax.linalg import symmetric
+from canonjax.linalg import inner, symmetric
 
 
 class GainSlopes(NamedTuple):
@@ -37,8 +37,3 @@ def gain_slopes(system: System, directions: System, P: Array, d_P: Array, seen: 
         gain, innovation_covariance(system, P), white, d_rows[..., n:] @ gain.weight, inner(scaled, scaled) / 2,
         following, symmetric(d_following),
     )  # fmt: skip
-
-
-def inner(a: Array, b: Array) -> Array:
-    """The inner products of two stacks of arrays."""
-    return a.reshape(len(a), -1) @ b.reshape(len(b), -1).T

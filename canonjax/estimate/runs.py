@@ -100,11 +100,13 @@ class Runs:
 
         All of that problem's runs then go on with the exact one.
         """
+        if not (pending := self._may_mislead & ~self._by_samples).any():
+            return []
         state, owners = self.state, self.owners[runs]
         unsure = state.remaining[runs] * self._overstatement[owners] >= self._tol
         ended, crawls = np.isin(state.status[runs], _ENDED), state.iterations[runs] >= _CRAWL
         suspect = np.where(ended, unsure, crawls & (state.status[runs] >= Status.RUNNING))
-        problems = np.unique(owners[suspect & self._may_mislead[owners] & ~self._by_samples[owners]])
+        problems = np.unique(owners[suspect & pending[owners]])
         self._by_samples[problems] = True
         own = self.grid[problems].ravel()
         own = own[np.isin(own, runs) & (np.isin(state.status[own], _ENDED) | (state.status[own] >= Status.RUNNING))]

@@ -14,11 +14,11 @@ import numpy as np
 from canonjax.arrays import Array
 from canonjax.compiling import small_jit
 from canonjax.estimate.entries import Linearised
-from canonjax.estimate.gain_slopes import inner
 from canonjax.estimate.tangent_filter import Tangents, block_length, through_block
 from canonjax.estimate.uncertainty import left_for, whitening
 from canonjax.estimate.wide_sensitivity import WideDirections, are_wide, wide_sweep
 from canonjax.kalman.system import System
+from canonjax.linalg import inner
 
 _STILL = 1e-15
 _TOGETHER = 32  # complete records that share their gains

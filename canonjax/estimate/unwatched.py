@@ -33,6 +33,8 @@ def operating_point(
         masks = [~np.isnan(y[:, np.isnan(y[first_output_row(y)]).argmin()]) for y in ys]
     usual, spread = mean_and_spread([u[mask] for u, mask in zip(us, masks, strict=True)], True)
     hidden = whole_spread**2 + (mean - usual) ** 2 > MOST_EXCESS * spread**2
+    if not hidden.any():
+        return mean
     beginnings = (u[first_output_row(y) :][:_BEGINNING] for y, u in zip(ys, us, strict=True))
     first = np.median(np.concatenate(list(beginnings)), 0)
     # An input may have moved just as the record began, which only the outputs can tell.

@@ -14,9 +14,10 @@ from jax import lax
 from canonjax.arrays import Array
 from canonjax.compiling import lean_jit
 from canonjax.estimate.entries import Linearised
-from canonjax.estimate.gain_slopes import gain_slopes, inner
+from canonjax.estimate.gain_slopes import gain_slopes
 from canonjax.estimate.sensitivity import record_information
 from canonjax.kalman.system import System, predict
+from canonjax.linalg import inner
 
 # Samples times squared states, for a system that does not forget within the record.
 MOST_WORK = 40_000_000

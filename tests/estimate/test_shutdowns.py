@@ -168,7 +168,7 @@ def test_the_offset_is_that_of_the_measured_rows_unless_the_record_begins_elsewh
     for before in 0, 50:
         y, u = settled_at(before, 50.0 * (np.arange(600) >= 100))
         y[:150, 1] = np.nan
-        assert scaling_of([y], [u], True).u_mean == pytest.approx(np.median(u[:5]) if before == 0 else u[150:].mean())
+        assert scaling_of([y], [u], True).u_mean == (pytest.approx(u[150:].mean()) if before else np.median(u[:5]))
 
 
 @pytest.mark.parametrize("y_offset", [0, 1e4])

@@ -11,7 +11,7 @@ from canonjax.arrays import Array
 from canonjax.kalman.estep.expectation import Expectation
 from canonjax.kalman.estep.power_sums import power, power_sums, settling
 from canonjax.kalman.system import Gain, System
-from canonjax.linalg import mm, sandwich, stein, symmetric
+from canonjax.linalg import inner, mm, sandwich, stein, symmetric
 
 
 def information(system: System, expected: Expectation, directions: System, wide: bool = False) -> Array:
@@ -32,13 +32,13 @@ def information(system: System, expected: Expectation, directions: System, wide:
     weighted_direct, weighted_drive = _left(gain.weight, direct), _left(W, drive)
     ahead = jnp.pad(_left(H.T, weighted_direct), ((0, 0), (0, 0), (0, m))) + _left(A.T, weighted_drive)
     lagged = weighted_drive @ square + 2 * (ahead.reshape(count, -1) @ kernel.reshape(n * q, -1)).reshape(count, n, q)
-    from_outputs = _inner(weighted_direct @ square[:-m, :-m], direct)
+    from_outputs = inner(weighted_direct @ square[:-m, :-m], direct)
     of_Sigma = (_of_wide_Sigma if wide else _of_Sigma)(H, gain.weight, half, d_R)
-    matrix = from_outputs + _inner(lagged, drive) + N / 2 * of_Sigma
+    matrix = from_outputs + inner(lagged, drive) + N / 2 * of_Sigma
 
     # The lag sums run on past each record's end, and know nothing of its first state.
     last = jnp.einsum("pjl,rlij->pri", drive, tail)
-    matrix -= _inner(last @ W, last)
+    matrix -= inner(last @ W, last)
     if system.P0 is not None or system.widening is not None:
         first = jnp.einsum("pjl,rlji->pri", ahead, head)
         whole = power(A, N / records)
@@ -81,14 +81,14 @@ def _of_Sigma(H: Array, weight: Array, X: Array, d_R: Array) -> Array:
     """The traces of weight dSigma_e weight dSigma_e, for each pair of directions."""
     half = X @ H.T
     scaled = (d_R + half + half.mT) @ weight
-    return _inner(scaled, scaled.mT)
+    return inner(scaled, scaled.mT)
 
 
 def _of_wide_Sigma(H: Array, weight: Array, X: Array, d_R: Array) -> Array:
     """A matrix whose symmetric part is the same, from the diagonals of dR."""
     pull, weighted = weight @ H, _left(weight, X)
     shown, with_R = _left(pull.T, X), d_R @ weight**2 + 4 * (weighted * pull).sum(-1)
-    return d_R @ with_R.T + 2 * _inner(shown, shown.mT) + 2 * _inner(weighted @ (H.T @ pull), X)
+    return d_R @ with_R.T + 2 * inner(shown, shown.mT) + 2 * inner(weighted @ (H.T @ pull), X)
 
 
 def _first_state_part(
@@ -96,12 +96,12 @@ def _first_state_part(
 ) -> Array:
     """What the unknown first state absorbs, and what the records say of its mean and covariance."""
     posterior, records = expected.first, first.shape[1]
-    part = -_inner(first @ posterior.cov, first)
+    part = -inner(first @ posterior.cov, first)
     if system.P0 is not None:
         shared = first.sum(1) @ (jnp.eye(len(W)) - mm(posterior.cov, W))
         part += (records * directions.x0 @ posterior.W + 2 * shared) @ directions.x0.T
         scaled = _left(posterior.W, directions.P0 - d_P)
-        part += records / 2 * _inner(scaled, scaled.mT)
+        part += records / 2 * inner(scaled, scaled.mT)
     return part
 
 
@@ -119,7 +119,3 @@ def _stein_many(A: Array, stack: Array) -> Array:
 def _left(matrix: Array, stack: Array) -> Array:
     """matrix @ stack, as one large product."""
     return (stack.mT @ matrix.T).mT
-
-
-def _inner(a: Array, b: Array) -> Array:
-    return a.reshape(len(a), -1) @ b.reshape(len(b), -1).T
