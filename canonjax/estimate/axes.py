@@ -19,7 +19,7 @@ from canonjax.forms.layout import Layout
 from canonjax.kalman.estep.expectation import Expectation
 from canonjax.kalman.estep.information import visibility
 from canonjax.kalman.system import System
-from canonjax.linalg import sandwich
+from canonjax.linalg import sandwich, solve
 
 _OVERSTATED = 1e3  # the allowance for slopes that are flatter than blockwise axes take them to be
 _FLOOR = 1e-3  # the least curvature of a covariance's factor, as a share of the most
@@ -76,7 +76,8 @@ def move_along(layout: Layout, axes: Axes, v: Array) -> Array:
     if not isinstance(axes, BlockAxes):
         return axes @ v
     span = slice(len(layout.own), len(layout.own) + layout.theta.count)
-    step = (axes.lone * v).at[span].set(_partition(layout).move(axes.theta, v[span]))
+    partition = _partition(layout)
+    step = (axes.lone * v).at[span].set(partition.move(axes.theta, v[span][np.argsort(partition.order)]))
     for places, block in zip(_places(layout), axes.blocks, strict=True):
         free = places >= 0
         moved = block.left @ (block.scale * free * v[places]) @ block.right.T
@@ -108,6 +109,9 @@ def _block_axes(layout: Layout, x: Array, system: System, expected: Expectation)
 
     places, _, spreads = layout.prior
     precisions = np.bincount(places, spreads**-2.0, len(layout.names))[shifts : shifts + layout.theta.count]
+    if layout.offset:
+        blocks.append(_offset_block(system, expected, seen[n:, n:], precisions[-m:]))
+        moment = moment.at[-1, :-1].set(0.0).at[:-1, -1].set(0.0)
     theta = _partition(layout).whitening(seen, moment, precisions)
     drifts = N * jnp.diagonal(sandwich(system.theta[:, n : n + shifts].T, seen))
     lone = jnp.concatenate([drifts, jnp.zeros(layout.theta.count), variances])
@@ -121,6 +125,14 @@ def _factor_block(seen: Array, root: Array, bend: Array, count: Array) -> Block:
     pulls, left = jnp.linalg.eigh(sandwich(inverse.T, bend))
     shares, right = jnp.linalg.eigh(sandwich(root.T, seen))
     return Block(inverse @ left, (jnp.abs(pulls)[:, None] + count * (2 * shares + _FLOOR)) ** -0.5, right)
+
+
+def _offset_block(system: System, expected: Expectation, seen: Array, precisions: Array) -> Block:
+    """A filter absorbs most of a constant along a slow mode, so lag 0 would overstate the curvature a hundredfold."""
+    gain, (m, n) = expected.steady, system.H.shape
+    absorbed = system.H @ solve((1 + _FLOOR) * jnp.eye(n) - gain.A, gain.K)[0]
+    each = sandwich(jnp.eye(m) - absorbed.T, gain.weight) + _FLOOR * seen
+    return Block(inverse_root(expected.signals.samples * each + jnp.diag(precisions)), jnp.ones((m, 1)), jnp.eye(1))
 
 
 def _partition(layout: Layout) -> Partition:
@@ -141,4 +153,5 @@ def _places(layout: Layout) -> list[np.ndarray]:
     index = np.where(layout.factor.free, first + layout.factor.index, -1)
     places = np.split(index, [n]) if layout.is_innovations else [index[own] for own in _covariance_blocks(layout)]
     start = np.arange(first + layout.factor.count, layout.size)
-    return [*places, start[:n, None], start[n:].reshape(n, n)] if len(start) else places
+    places += [start[:n, None], start[n:].reshape(n, n)] if len(start) else []
+    return [*places, np.arange(first - layout.outputs, first)[:, None]] if layout.offset else places

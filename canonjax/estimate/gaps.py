@@ -8,6 +8,7 @@ from canonjax.estimate.regularised import cholesky
 _LAGS = np.arange(-2, 7)  # of the complete channels, in the regression that explains a channel with gaps
 _MOST_REGRESSORS = 100
 _SHORT_GAP = 24
+_MANY_CHANNELS, _FACTOR_ROUNDS = 10, 4
 _REDRAWS = 20
 _MOST_SLOPES = 3_000_000
 _CORRELATIONS = np.r_[0, np.exp(-(2.0 ** np.arange(1, -13, -2)))]
@@ -21,9 +22,27 @@ def fill_gaps(y: np.ndarray, u: np.ndarray | None = None) -> np.ndarray:
     missing = np.isnan(y)
     if not missing.any():
         return y
-    filled, gappy = y.copy(), missing.any(0)
-    complete = y[:, ~gappy] if u is None else np.hstack([u, y[:, ~gappy]])
-    for j in np.flatnonzero(gappy):
+    gappy, inputs = missing.any(0), y[:, :0] if u is None else u
+    factors = _common_factors(y) if gappy.sum() >= _MANY_CHANNELS else y[:, :0]
+    return _filled_from(y, np.hstack([factors, inputs, y[:, ~gappy]]))
+
+
+def _common_factors(y: np.ndarray) -> np.ndarray:
+    """The principal components that stand out from chance, by EM on the gaps. They serve as complete channels."""
+    missing, z, rank = np.isnan(y), _filled_from(y, y[:, :0]), min(y.shape)
+    z -= z.mean(0)
+    z /= z.std(0) + 1e-300
+    for _ in range(_FACTOR_ROUNDS):
+        variances, axes = np.linalg.eigh(z.T @ z)
+        chance = np.median(variances[-rank:]) * (1 + np.sqrt(rank / max(z.shape))) ** 2  # by Marchenko and Pastur
+        leading = axes[:, : -1 - min((variances > 2 * chance).sum(), rank // 4) : -1]
+        np.copyto(z, (z @ leading) @ leading.T, where=missing)
+    return z @ leading
+
+
+def _filled_from(y: np.ndarray, complete: np.ndarray) -> np.ndarray:
+    filled, missing = y.copy(), np.isnan(y)
+    for j in np.flatnonzero(missing.any(0)):
         seen, unseen = np.flatnonzero(~missing[:, j]), np.flatnonzero(missing[:, j])
         if len(seen) < 3:
             filled[unseen, j] = y[seen, j].mean() if len(seen) else 0

@@ -11,6 +11,7 @@ from canonjax.estimate.grey_starts import custom_basis, plain_theta, scattered_g
 from canonjax.estimate.method import Method
 from canonjax.estimate.noise_starts import matched_noise, split_noise
 from canonjax.estimate.objective import is_costly
+from canonjax.estimate.principal import realize_by_components
 from canonjax.estimate.problem import LADDER, Problem
 from canonjax.estimate.realization import Realization, output_offset, realize, refit_predictor
 from canonjax.estimate.regularised import finite_or_identity, solve
@@ -51,6 +52,7 @@ _WEAK_STAGES: Stages = (
     (Recipe(horizon=2, matched=True), Recipe(matched=True)),
     (Recipe("plain", 9), Recipe("pbsid", 1, process=0.2), Recipe("plain", 10), None),
 )
+_FACTORS = Recipe("factors", process=0.9)
 _PLAIN = [Recipe("plain", variant) for variant in range(8)]
 _OWN_STAGES: dict[str, Stages] = {
     "custom": (
@@ -66,6 +68,10 @@ def stages_for(method: Method, problems: Sequence[Problem]) -> list[list[Starter
     form = method.layout.form
     usual, weak = (_OWN_STAGES.get(form.kind, stages) for stages in (_STAGES, _WEAK_STAGES))
     stages = [list(zip(*pair, strict=True)) for pair in zip(usual, weak, strict=True)]
+    if method.layout.is_wide and form.kind != "physical":
+        stages[0].insert(1, (_FACTORS, _FACTORS))
+        if form.kind != "custom":  # the others are much like the first
+            stages[:1] = stages[0][:2], stages[0][2:]
     if not method.reaches_maxima:
         # It would also be slow to leave a long memory that chance has put into its one start.
         stages = [[(one, other and other._replace(radius=0.7))] for stage in stages for one, other in stage]
@@ -118,7 +124,9 @@ def _recipe_and_horizon(layout: Layout, problem: Problem, recipe: Recipe | None)
 def _horizons(layout: Layout, problem: Problem) -> list[tuple[int, int]]:
     lengths = problem.lengths
     widest = min(sorted(lengths)[len(lengths) // 2], LADDER[0])
-    return _known_horizons(layout.form.order, layout.outputs, layout.inputs, sum(lengths), widest, len(lengths))
+    n, rest = layout.form.order, (layout.inputs, sum(lengths), widest, len(lengths))
+    pairs = _known_horizons(n, layout.outputs, *rest)
+    return pairs if pairs or not layout.is_wide else _known_horizons(n, 2 * n, *rest)[-1:]
 
 
 _known_horizons = functools.lru_cache(maxsize=256)(horizons)
@@ -172,7 +180,14 @@ def _realization(
     """Subspace estimates for the standardised data, and the outputs' offsets."""
     n, m, r, feedthrough = layout.form.order, layout.outputs, layout.inputs, layout.form.feedthrough
     mean, gram = _moments(problems, sum(pair))
-    found = realize(gram, m, r, n, *pair, recipe.method, feedthrough)
+    task = m, r, n, *pair, recipe.method, feedthrough
+    if layout.is_wide:
+        each = (
+            realize_by_components(own, sum(problem.lengths), *task) for own, problem in zip(gram, problems, strict=True)
+        )
+        found = Realization(*map(np.array, zip(*each, strict=True)))
+    else:
+        found = realize(gram, *task)
     for i, problem in enumerate(problems if recipe._replace(matched=False) == Recipe() else ()):
         if not problem.is_weakly_predictable:
             problem.expect_filter(found.F[i] - found.K[i] @ found.H[i], found.Sigma_e[i])

@@ -5,11 +5,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import draw
+from reference import dense_posterior, draw
 
 import canonjax as cj
 from canonjax.estimate import objective
+from canonjax.estimate.axes import assessment, move_along
 from canonjax.estimate.kronecker import partition_of
+from canonjax.estimate.problem import Problem, Route
+from canonjax.forms.layout import layout_of
 from canonjax.forms.slots import Slots, named
 
 PATTERNS = {
@@ -38,6 +41,23 @@ def test_the_blockwise_solution_is_that_of_the_dense_normal_equations(pattern):
         np.testing.assert_allclose(solve(left, right, normal @ (wanted / scale)) * scale, wanted, atol=1e-8)
 
     check()
+
+
+def test_the_offsets_axes_have_about_unit_curvature_beside_a_slow_mode():
+    model = cj.Model(0.9, [[1], [2], [-1]], 1, 0.1 * np.eye(3))
+    y, layout = draw(model, 400, np.random.default_rng(0)), layout_of(cj.forms.free(1), 3, 0, True, "steady")
+    data = Problem([y], [y[:, :0]], True, ()).data(route := Route("lags", 64))
+
+    @jax.jit
+    def steps(x):
+        local = assessment(layout, data, x, *objective.expect_at(layout, route, data, x, model.Q), x, True)
+        return jax.vmap(lambda v: move_along(layout, local.axes, v))(np.eye(len(x)))
+
+    found = np.asarray(steps(layout.coordinates(layout.values_of_model(model))))
+    assert np.linalg.matrix_rank(found) == layout.size
+    for step in found[4:7, 4:7]:
+        low, middle, high = (dense_posterior(model, y + sign * step)[0] for sign in (-1, 0, 1))
+        assert 2 * middle - low - high == pytest.approx(1, abs=0.3)
 
 
 def driven(seed, N):

@@ -58,7 +58,7 @@ def test_size_limits():
     assert "at most 2500" in unfit_reason([wide], [wide[:, :0]], Labels.numbered(2501, 0))
 
 
-@given(st.integers(1, 60), st.integers(1, 3), st.floats(0, 1))
+@given(st.integers(1, 60), st.sampled_from([1, 2, 3, 12, 80]), st.floats(0, 1))
 def test_filling_keeps_what_was_measured(N, m, share):
     rng = np.random.default_rng(N)
     y = np.where(rng.random((N, m)) < share, np.nan, rng.standard_normal((N, m)))
@@ -73,6 +73,13 @@ def test_a_slow_channel_is_filled_from_the_others_and_not_smoothed():
     assert np.std(filled - slow) < 0.2
     alone = fill_gaps((A + TENTH)[:, None])[:, 0]
     assert abs(np.corrcoef(alone[1:], alone[:-1])[0, 1]) < 0.3  # 0.98 after linear interpolation
+
+
+def test_many_channels_that_all_have_gaps_are_filled_from_their_common_factors():
+    rng = np.random.default_rng(0)
+    whole = np.c_[A, B] @ rng.standard_normal((2, 30)) + 0.1 * rng.standard_normal((3000, 30))
+    missing = rng.random(whole.shape) < 0.2
+    assert np.std((fill_gaps(np.where(missing, np.nan, whole)) - whole)[missing]) < 0.2  # 0.14 is the least
 
 
 def test_gaps_follow_a_smooth_channel_and_return_to_the_mean_of_a_rough_one():

@@ -1,9 +1,13 @@
 import numpy as np
 import pytest
 from reference import draw, random_model, riccati
+from scipy.linalg import subspace_angles
 
 import canonjax as cj
 from canonjax.estimate.noise_starts import matched_noise, split_noise
+from canonjax.estimate.problem import Problem
+from canonjax.estimate.scoring import Scoring
+from canonjax.estimate.starts import stages_for
 from canonjax.forms.layout import layout_of
 
 
@@ -25,6 +29,20 @@ def test_the_matched_noise_keeps_the_gain_with_no_cross_covariance():
         np.testing.assert_allclose(noise[:3, 3:], 0, atol=1e-12)
         np.testing.assert_allclose(Sigma_e, known[2][0], rtol=0.05)
         np.testing.assert_allclose(model.H @ K, model.H @ known[1][0], atol=0.05)
+
+
+@pytest.mark.parametrize(("N", "inputs", "poles"), [(300, 0, (0.9, 0.5)), (50, 0, (0.9, 0.5)), (300, 1, (0.8, 0))])
+def test_starts_for_many_outputs_and_few_samples_span_the_loadings_and_leave_the_true_noise(N, inputs, poles):
+    """A factor that is white shows only in the second start, which needs no past."""
+    rng, m = np.random.default_rng(N), 80
+    model, u = random_model(rng, 2, m, inputs, F=np.diag(poles), Q=np.eye(2), R=np.eye(m)), rng.normal(size=(N, inputs))
+    y = draw(model := model.replace(D=0 * model.D), N, rng, u)
+    y[rng.random(y.shape) < 0.1] = np.nan
+    layout = layout_of(cj.forms.free(2, noise="diagonal-R"), m, inputs, True, "diffuse")
+    for start in stages_for(Scoring(layout), [Problem([y], [u], True, (0,) * inputs)])[0][not all(poles) :]:
+        theta, noise = np.split(start([0])[0], [layout.theta.count])
+        assert subspace_angles(layout.theta.fill(theta)[2:, :2], model.H).max() < 0.35
+        assert np.median(layout.noise.fill(noise).diagonal()[2:]) == pytest.approx(1, abs=0.35)
 
 
 CYCLE = [[1, 0, 0], [0, np.nan, np.nan], [0, 1, 0]]
