@@ -1,8 +1,9 @@
 """The models that statsmodels' users bring, beside its own classes for them.
 
-python benchmarks/time_series.py [filters] [factors]
+python benchmarks/time_series.py [filters] [fits] [factors]
 """
 
+import itertools
 import sys
 import warnings
 from functools import partial
@@ -10,7 +11,7 @@ from functools import partial
 import jax
 import numpy as np
 import pandas as pd
-from kalman import CALLS, read, statsmodels_calls, timed
+from kalman import CALLS, read, span, statsmodels_calls, timed
 from statsmodels.tsa.api import SARIMAX, DynamicFactorMQ, UnobservedComponents
 from timing import cold_and_warm, peak_gigabytes, row, seconds, table
 
@@ -23,9 +24,9 @@ PEERS = {
 }
 
 
-def record(model, N, gaps):
-    y = np.array(cj.simulate(model, N, key=jax.random.key(5)).y)
-    return np.where(np.random.default_rng(0).random(y.shape) < gaps, np.nan, y)
+def record(model, N, gaps, seed=0):
+    y = np.array(cj.simulate(model, N, key=jax.random.key(5 + seed)).y)
+    return np.where(np.random.default_rng(seed).random(y.shape) < gaps, np.nan, y)
 
 
 def filters(N=10_000):
@@ -39,6 +40,36 @@ def filters(N=10_000):
             peers = statsmodels_calls(model, y)
             ratios = (timed(peers[call])[1] / timed(partial(read, call, model, y))[1] for call in CALLS)
             row(name, n, f"{gaps:.0%}", *(f"{ratio:.1f}" for ratio in ratios))
+    print()
+
+
+def structural(level, **more):
+    """A form with the peer's own matrices, a model of that form, and the peer."""
+    kind = partial(UnobservedComponents, level=level, **more)
+    (peer := kind(np.zeros(100))).update([1, 0.1, 0.001, 0.02][: len(peer.start_params)])
+    F, H, Q = peer["transition"], peer["design"], peer["selection"] @ peer["state_cov"] @ peer["selection"].T
+    return cj.forms.custom(F, H, Q=np.where(Q, np.nan, 0)), cj.Model(F, H, Q, 1, P0=np.eye(len(F))), kind
+
+
+def fits():
+    """Both from their default starts, and without error bars. Each cell has the range over three records."""
+    arma = cj.Model([[1.2, 1], [-0.5, 0]], [1, 0], np.outer([1, 0.4], [1, 0.4]), 0.1)
+    cases = {
+        "Local level": structural("llevel"),
+        "Trend and monthly seasons": structural("lltrend", seasonal=12),
+        "ARMA(2, 2)": (cj.forms.type3([2], noise="innovations"), arma, partial(SARIMAX, order=(2, 0, 2), trend="c")),
+    }
+    table("Model", "N = 150", "With 10% gaps", "N = 2,000", "With 10% gaps")
+    for name, (form, model, kind) in cases.items():
+
+        def ratio(y, form=form, kind=kind):
+            _, own, fit = cold_and_warm(partial(cj.fit, y, form, progress=False), 1)
+            assert fit.converged
+            with warnings.catch_warnings(action="ignore"):
+                return seconds(partial(kind(y).fit, disp=False, return_params=True))[0] / own
+
+        sizes = itertools.product((150, 2000), (0, 0.1))
+        row(name, *(span([ratio(record(model, *size, seed)) for seed in range(3)], ".1f") for size in sizes))
     print()
 
 
@@ -60,5 +91,5 @@ def factors():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("filters", "factors"):
-        {"filters": filters, "factors": factors}[part]()
+    for part in sys.argv[1:] or ("filters", "fits", "factors"):
+        {"filters": filters, "fits": fits, "factors": factors}[part]()

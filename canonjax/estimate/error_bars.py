@@ -84,7 +84,7 @@ def error_bars_of(fit: Fit) -> ErrorBars:
 
 
 def _error_bars(layout: Layout, params: np.ndarray, problem: Problem, in_batch: bool) -> ErrorBars | None:
-    point = linearise(layout, layout.uncentred(params, -problem.scaling.y_mean), problem.variances)
+    point = linearise(layout, layout.uncentred(params, -problem.scaling.y_mean), problem.start_variances)
     if not np.isfinite(point.A).all():
         return None
     work = sum(problem.lengths) * (len(params) ** 2 * layout.outputs + 5000) * (1 if layout.start == "steady" else 2)

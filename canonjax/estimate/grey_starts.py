@@ -14,10 +14,12 @@ from canonjax.forms.layout import Layout
 from canonjax.forms.patterns import MAX_SOLVED_ORDER, candidate_bases
 from canonjax.model import Model
 from canonjax.systems.concrete import as_concrete
+from canonjax.systems.scales import state_weights
 from canonjax.systems.similarity import scaled_condition
 
 _POLE_STEPS = 15
 _NUDGE = 1e-6
+_VANISHED = 1e-25
 
 
 def custom_basis(layout: Layout, found: Realization) -> np.ndarray:
@@ -28,7 +30,8 @@ def custom_basis(layout: Layout, found: Realization) -> np.ndarray:
     if n <= MAX_SOLVED_ORDER and (~layout.theta.free[:, :n]).all(1).any():
         model = as_concrete(Model(F, H, np.eye(n), np.diag(np.diagonal(found.Sigma_e)), found.B, found.D))
         for T in itertools.islice(candidate_bases(model, layout.form), 1, 2):
-            if scaled_condition(T) < 1e8:
+            # Where only T = 0 gives the fixed entries, rounding is all that is left of it.
+            if scaled_condition(T) < 1e8 and np.abs(T).max() > _VANISHED * state_weights(model).max():
                 return T
     T = np.eye(n)
     if not layout.theta.free[:n, :n].all():  # zeros in F: its modes, slowest first, come nearest
@@ -58,6 +61,15 @@ def plain_theta(layout: Layout, units: np.ndarray, variant: int) -> tuple[np.nda
     shape[n:, n:] = 0
     scaled = shape * np.hstack([states, units[:, :m]])[..., None] / np.hstack([states, units[:, m:]])[:, None]
     return slots.fill(slots.read(scaled)), states[..., None] ** 2 * np.eye(n)
+
+
+def with_first_level(layout: Layout, theta: np.ndarray, first: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """Theta with the offset that a fixed pole at 1 absorbs set to `first`, the outputs' first values."""
+    n = layout.form.order
+    shown = np.nan_to_num(theta[:, n:, :n] @ layout.absorbing / scales[..., None])
+    missed = ((first - theta[:, n:, -1]) / scales)[..., None]
+    theta[:, n:, -1] += scales * (shown @ np.linalg.pinv(shown, 1e-8) @ missed)[..., 0]
+    return theta
 
 
 def with_cycles_of(layout: Layout, theta: np.ndarray, target: np.ndarray) -> np.ndarray:

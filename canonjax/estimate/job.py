@@ -29,6 +29,9 @@ class Job(NamedTuple):
     dt: float | None
     delay: tuple[int, ...]
 
+    def within(self, iterations: int) -> Job:
+        return self._replace(limits=self.limits._replace(max_iter=np.minimum(self.limits.max_iter, iterations)))
+
 
 def job_of(
     records: Records, form: Form, method: str, inits: list[Model], start: str, offset: bool, delay: Any,

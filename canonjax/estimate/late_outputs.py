@@ -20,26 +20,34 @@ from canonjax.estimate.unwatched import first_excess
 from canonjax.forms.layout import DIFFUSE_WIDTH, Layout
 
 _TRIAL_ITERATIONS = 5
+_AT_REST = 1e-12
 
 
 def has_late_outputs(layout: Layout, problem: Problem) -> bool:
     """However many outputs are early, a mode may show in the others alone."""
-    if layout.start != "diffuse" or not problem.has_gaps:
+    has_free_modes = layout.form.function or layout.theta.free[:, : layout.form.order].any()
+    if layout.start != "diffuse" or not (problem.has_gaps and has_free_modes):
         return False
     needed = -(-layout.form.order // layout.outputs)  # rows, for as many values as states
     return any(np.isnan(y[:needed]).any() for y in problem.ys)
 
 
-def narrowed(layout: Layout, problem: Problem) -> Problem:
-    """With a first state that covers each output's spread, and its first values. The outputs share that width."""
+def narrowed(layout: Layout, problem: Problem) -> list[Problem]:
+    """With a first state that covers each output's spread, and its first values. The outputs share that width.
+
+    Where some outputs begin far away, a late one may have too, or all may rest there. Two more problems allow for that.
+    """
     early = [np.where(np.cumsum(~np.isnan(y), 0) <= layout.form.order, y, np.nan) for y in problem.ys]
     firsts = np.array([way.reduce([way.reduce(own) for own in early]) for way in (np.fmin, np.fmax)])
-    # A late output may have begun as far away as the others did.
-    squares = problem.variances * first_excess(problem.ys, firsts)
-    squares = np.fmax(squares, ((firsts - problem.scaling.y_mean) ** 2).max(0))
-    part = problem.about(problem.scaling.u_mean)
-    part.start_variances = 2 * layout.outputs * squares / DIFFUSE_WIDTH
-    return part
+    near = np.fmax(problem.variances, ((firsts - problem.scaling.y_mean) ** 2).max(0))
+    far = np.maximum(near, problem.variances * first_excess(problem.ys, firsts))
+
+    def covering(squares: np.ndarray) -> Problem:
+        part = problem.about(problem.scaling.u_mean)
+        part.start_variances = 2 * layout.outputs * squares / DIFFUSE_WIDTH
+        return part
+
+    return [covering(own) for own in ((near, far, _AT_REST * near) if (far > near).any() else (near,))]
 
 
 def too_narrow(job: Job, problems: Sequence[Problem], fields: Fields, late: list[int], **options: Any) -> list[int]:
@@ -49,6 +57,5 @@ def too_narrow(job: Job, problems: Sequence[Problem], fields: Fields, late: list
     usual = [problems[i].about(fields["model"].u_offset[i]) for i in fitted]
     values = np.array([job.method.layout.uncentred(fields["params"][i], -problems[i].scaling.y_mean) for i in fitted])
     iterations = 0 if is_costly(job.method.layout) else _TRIAL_ITERATIONS  # there they would double the fit's time
-    limits = job.limits._replace(max_iter=np.minimum(job.limits.max_iter, iterations))
-    runs, best = search(job.method, usual, [[lambda which: values[which]]], limits, **options)
+    runs, best = search(job.method, usual, [[lambda which: values[which]]], job.within(iterations).limits, **options)
     return np.extract(runs.state.point.loglik[best] > fields["loglik"][fitted], fitted).tolist()

@@ -15,7 +15,7 @@ from canonjax.forms.layout import Layout
 from canonjax.kalman.estep.expectation import Expectation
 from canonjax.kalman.estep.information import information, visibility
 from canonjax.kalman.system import System, innovation_covariance
-from canonjax.linalg import mm, ridged, sandwich
+from canonjax.linalg import invert_positive, mm, ridged, sandwich
 
 # Nats that a shortcut may cost before a run moves to a slower route.
 _TRUNCATION = 1e-7
@@ -25,6 +25,7 @@ _ROUNDING = 1e-6
 CERTAIN = 0.02
 # Damping below this share of the metric only keeps undetermined directions still.
 LEAST_DAMPING = 1e-10
+_ABSORBED = 1e-5  # the share of the metric that an absorbed offset keeps, so that rounding cannot move it
 _NEGLIGIBLE_SLOPE = 1e-10  # nats
 # By `_information_size`. At the first a step with the information matrix takes about a third of a second.
 _COSTLY, _LARGE = 2.5e6, 2.5e7
@@ -127,6 +128,8 @@ def curvature(layout: Layout, data: Data, x: Array, system: System, expected: Ex
         matrix += information(system, expected, directions, layout.is_wide)
     else:
         matrix += information_along(system, directions, expected.steady.P, data.rows, layout.is_wide)
+    if layout.absorbing.size:
+        matrix, metric = _with_absorbed_offset(layout, system, expected, matrix, metric)
     if layout.form.prior:
         slopes = jax.jacfwd(lambda x: _prior_errors(layout, data, x))(x)
         matrix += slopes.T @ slopes
@@ -136,6 +139,22 @@ def curvature(layout: Layout, data: Data, x: Array, system: System, expected: Ex
     if layout.own:
         metric += jnp.diag(jnp.diagonal(matrix) * (np.arange(len(x)) < len(layout.own)))
     return Curvature(matrix, metric, bent.nudge, bent.hidden)
+
+
+def _with_absorbed_offset(
+    layout: Layout, system: System, expected: Expectation, matrix: Array, metric: Array
+) -> tuple[Array, Array]:
+    """An offset that a fixed pole at 1 absorbs is a shift of the first state, which a diffuse start hardly tells.
+
+    The quick information and the metric overstate that many times, and the climb along it would crawl.
+    """
+    states, last = layout.absorbing, len(layout.own) + layout.theta.count
+    shown, places = system.H @ states, np.eye(layout.size, layout.outputs, layout.outputs - last)
+    pull = shown.T @ expected.steady.weight
+    shifts = invert_positive(ridged(pull @ shown, 1e-13))[0] @ pull @ places.T
+    rest = jnp.eye(layout.size) - places @ shown @ shifts
+    told = len(expected.first.r) * sandwich((states @ shifts).T, expected.first.W)
+    return sandwich(rest.T, matrix) + told, sandwich(rest.T, metric) + _ABSORBED * metric
 
 
 def bends(layout: Layout, x: Array, expected: Expectation, seen: Array) -> Bends:

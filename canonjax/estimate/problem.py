@@ -25,6 +25,7 @@ from canonjax.kalman.system import System
 LADDER = (64, 256, 1024, 4096)
 # Past the first, a rung repays its compilation where the records have this many samples for each lag.
 _SAMPLES_A_LAG = 16
+_FAR_LEVEL = 10  # standard deviations
 _LONG = 4096  # samples
 # So many records gain by pieces as short as they are and, if complete, by sharing their varying gains in one scan.
 _MANY_RECORDS = 8
@@ -85,7 +86,8 @@ class Problem:
         else:
             self.scaling = scaling_of(ys, us, offset)
             self.variances = (self.scaling if offset else scaling_of(ys, us, True)).y_scale ** 2
-        self.start_variances = self.variances  # which scale a diffuse start
+        # These scale a diffuse start, which without an offset must reach the outputs' level.
+        self.start_variances = np.maximum(self.variances, (self.scaling.y_scale / _FAR_LEVEL) ** 2)
         if u_offset is not None:
             self.scaling = self.scaling._replace(u_mean=u_offset)
         self.units = np.concatenate([self.scaling.y_scale, self.scaling.u_scale, [1.0]])

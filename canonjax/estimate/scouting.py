@@ -33,8 +33,7 @@ def scouted(job: Job, problems: dict[int, Problem]) -> dict[int, np.ndarray]:
     if not which or (is_large(layout) and loose == layout):  # the method itself then takes these very steps
         return {}
     method, own = by_optax(loose, by_e_step=True), [problems[i] for i in which]
-    limits = job.limits._replace(max_iter=np.minimum(job.limits.max_iter, _MOST_STEPS))
-    runs, best = search(method, own, stages_for(method, own), limits)
+    runs, best = search(method, own, stages_for(method, own), job.within(_MOST_STEPS).limits)
     for i, run in zip(which, best, strict=True):
         if (point := take(runs.state.point, run)).objective > -np.inf:
             leads[i], problems[i].first_route = _values_in_form(layout, point.system), runs.route(run)

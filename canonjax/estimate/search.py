@@ -34,16 +34,21 @@ def search(
     weak = np.array([free and own.is_long and not own.has_gaps and own.is_weakly_predictable for own in problems])
     narrow_peaks = weak | is_costly(method.layout)  # spare states chase them, on the slowest routes
     unsettled, columns = np.arange(len(problems)), itertools.count()
+    tried: list[np.ndarray] = []  # a form with fixed entries may turn several recipes into one start
     for stage in stages:
         for starter, column in zip(stage, columns, strict=False):
             x = method.parameters(starter(unsettled.tolist()))
             usable = np.isfinite(x).all(1) | (column == 0)
+            for earlier in tried:
+                usable &= (x != earlier).any(1)
+            tried.append(x)
             runs.begin(runs.grid[unsettled[usable], column], x[usable])
         while runs.advance():
             _drop_needless(runs, narrow_peaks)
             each_round()
-        if stage is stages[-1] or not len(unsettled := unsettled[~_settled(runs, unsettled)]):
+        if stage is stages[-1] or not (remain := ~_settled(runs, unsettled)).any():
             break
+        unsettled, tried = unsettled[remain], [earlier[remain] for earlier in tried]
     best = _best(runs, runs.grid)
     ended = best[np.isin(runs.state.status[best], (Status.CONVERGED, Status.STALLED))]
     point = take(runs.state.point, ended)

@@ -19,18 +19,29 @@ from canonjax.estimate.search import Starter, search
 from canonjax.estimate.starts import stages_for
 from canonjax.model import Model
 
+_SHORT_CLIMB = 47  # iterations
+
 
 def solve(job: Job, problems: Sequence[Problem], inits: Sequence[list[Model]], **options: Any) -> Fields:
     """`inits` has a list for each problem, all of one length. The options are those of `search`."""
     layout = job.method.layout
     parts = [fitted_part(layout, problem) for problem in problems]
     late = {i: narrowed(layout, part) for i, part in enumerate(parts) if has_late_outputs(layout, part)}
-    fields = _solved_at_rest(job, [late.get(i, part) for i, part in enumerate(parts)], inits, options)
+    chosen = (_likeliest(job, late.get(i, [part]), inits[i]) for i, part in enumerate(parts))
+    fields = _solved_at_rest(job, list(chosen), inits, options)
     if rows := too_narrow(job, parts, fields, list(late), **options):
         again = _solved_at_rest(job, [parts[i] for i in rows], [inits[i] for i in rows], options)
         fields = _replaced(fields, rows, again)
     count_first_rows(fields, layout, parts, problems)
     return fields
+
+
+def _likeliest(job: Job, rivals: list[Problem], inits: list[Model]) -> Problem:
+    """By short climbs, as one that a wrong first state misleads would crawl."""
+    if len(rivals) == 1:
+        return rivals[0]
+    logliks = _solved_at_rest(job.within(_SHORT_CLIMB), rivals, [inits] * len(rivals), {})["loglik"]
+    return rivals[np.fmax(logliks, -np.inf).argmax()]
 
 
 def _solved_at_rest(job: Job, parts: Sequence[Problem], inits: Sequence[list[Model]], options: dict) -> Fields:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from canonjax.estimate.grey_starts import custom_basis, plain_theta, scattered_guesses, with_cycles_of
+from canonjax.estimate.grey_starts import custom_basis, plain_theta, scattered_guesses, with_cycles_of, with_first_level
 from canonjax.estimate.method import Method
 from canonjax.estimate.noise_starts import matched_noise, split_noise
 from canonjax.estimate.objective import is_costly
@@ -158,6 +158,9 @@ def _group_starts(
         taps = whitening_taps(_moments(problems, pair[0] + 1)[1], m, layout.inputs, pair[0])
         noise = matched_noise(layout, theta, taps / units[:, None, None, :m], noise)
     shift = _level_to_inputs(theta, units, n) if layout.drift else np.zeros((count, 0))
+    if layout.absorbing.size and not layout.drift:
+        first = np.array([problem.summary.head[:, :n, :m].mean((0, 1)) for problem in problems])
+        theta = with_first_level(layout, theta, first * units[:, :m], units[:, :m])
     values = layout.values_of(System(theta, noise, np.zeros((count, n)), state_cov, None))
     values = scattered_guesses(layout, values, recipe.horizon, Sigma_e)
     values[:, : shift.shape[1]] = shift

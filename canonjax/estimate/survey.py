@@ -41,7 +41,7 @@ def stacked_data(problems: Sequence[Problem], route: Route) -> Data:
     else:
         ys, us = [problem.ys[0] for problem in problems], [problem.us[0] for problem in problems]
         summary = _in_pieces(ys, us, bool(problems[0].scaling.constant), problems[0].delay, route.lags)[3]
-    units, variances, y_mean = stack([(own.units, own.variances, own.scaling.y_mean) for own in problems])
+    units, variances, y_mean = stack([(own.units, own.start_variances, own.scaling.y_mean) for own in problems])
     return Data(in_units(summary, units), variances, y_mean)
 
 

@@ -94,6 +94,16 @@ class Layout:
         return np.array_equal((self.noise.free | (self.noise.fixed != 0))[n:], np.eye(m, n + m, n))
 
     @cached_property
+    def absorbing(self) -> np.ndarray:
+        """As columns, the states that F's fixed entries keep as they are, if a diffuse start lets them be an offset."""
+        n = self.form.order
+        if self.form.function or not self.offset or self.start != "diffuse":
+            return np.zeros((n, 0))
+        unfixed = np.diag(self.theta.free[:n, :n].any(0))
+        _, sizes, directions = np.linalg.svd(np.vstack([np.eye(n) - self.theta.fixed[:n, :n], unfixed]))
+        return directions[sizes < 1e-13].T
+
+    @cached_property
     def first_state(self) -> Slots:
         """The values of [x0; P0], where they are estimated."""
         n = self.form.order

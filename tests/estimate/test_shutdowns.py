@@ -123,6 +123,33 @@ def test_a_first_state_far_from_where_an_output_is_measured(before, runs, gaps, 
 
 
 @pytest.mark.slow
+def test_a_step_from_rest_that_a_late_sensor_misses():
+    """A wide first state would hide the second state from the first output, to save its cost."""
+    slow = PLANT.replace(F=[[0.95, 0.03], [-0.02, 0.85]], B=[0.05, 0.15], Q=0.01 * np.eye(2), R=0.04 * np.eye(2))
+    u = 100.0 * (np.arange(900)[:, None] >= 400)
+    for seed in range(3):
+        y = draw(slow, 900, np.random.default_rng(seed), u)[300:]
+        y[:150, 1] = np.nan
+        fit = cj.fit(y, FORM, u=u[300:])
+        assert fit.converged and abs(fit.model.F - slow.F)[0, 1] < 4 * fit.stderr.F[0, 1]
+
+
+@pytest.mark.slow
+def test_identify_trusts_no_values_filled_into_a_start_up():
+    y, u = settled_at(0, np.full(600, 100.0))
+    y[:50, 1] = np.nan
+    fit = cj.identify(y, u, max_order=3, delay=0, feedthrough=False)
+    assert fit.model.order == 2 and fit.loglik > cj.fit(y, FORM, u=u).loglik - 1
+
+
+@pytest.mark.slow
+def test_without_an_offset_the_first_state_reaches_a_far_level():
+    y, u = settled_at(3000, np.full(600, 3000.0))
+    y[50, 1] = np.nan
+    assert_near_the_truth(cj.fit(y, FORM, u=u, offset=False), PLANT)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("off", "gap", "other"), [(np.s_[:100], np.s_[:150, 1], 1000), (np.s_[160:300], np.s_[150:450], 2000)]
 )

@@ -2,11 +2,15 @@ import numpy as np
 import pytest
 from reference import draw, random_model, riccati
 from scipy.linalg import subspace_angles
+from statsmodels.tsa.api import UnobservedComponents
 
 import canonjax as cj
+from canonjax.estimate.method import Limits
 from canonjax.estimate.noise_starts import matched_noise, split_noise
 from canonjax.estimate.problem import Problem
+from canonjax.estimate.runs import Runs
 from canonjax.estimate.scoring import Scoring
+from canonjax.estimate.search import search
 from canonjax.estimate.starts import stages_for
 from canonjax.forms.layout import layout_of
 
@@ -43,6 +47,28 @@ def test_starts_for_many_outputs_and_few_samples_span_the_loadings_and_leave_the
         theta, noise = np.split(start([0])[0], [layout.theta.count])
         assert subspace_angles(layout.theta.fill(theta)[2:, :2], model.H).max() < 0.35
         assert np.median(layout.noise.fill(noise).diagonal()[2:]) == pytest.approx(1, abs=0.35)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gap", [np.s_[1], np.s_[1:300]])
+def test_a_fixed_trend_climbs_quickly_to_the_exact_diffuse_maximum(gap):
+    """The trend absorbs the offset, so a climb along that would crawl."""
+    model = cj.Model([[1, 1], [0, 1]], [1, 0], np.diag([0.3, 0.003]), 1, x0=[100, 3])
+    y = draw(model, 400, np.random.default_rng(0))
+    y[gap] = np.nan
+    fit = cj.fit(y, cj.forms.custom(model.F, model.H, Q="diagonal"))
+    peer = UnobservedComponents(y[:, 0], "lltrend", use_exact_diffuse=True)
+    assert fit.converged and fit.iterations < 40
+    assert peer.loglike(np.r_[fit.model.R[0], np.diag(fit.model.Q)]) > peer.fit(disp=False).llf - 1e-3
+
+
+def test_equal_starts_are_climbed_once(monkeypatch):
+    begun, layout = [], layout_of(cj.forms.custom(F=1, H=1), 1, 0, False, "steady")
+    monkeypatch.setattr(Runs, "begin", lambda _, runs, x: begun.extend(runs))
+    problems = [Problem([np.arange(9.0)[:, None]], [np.zeros((9, 0))], False, ())] * 2
+    first, second, third = (lambda _, x=x: np.array(x)[:, None] * [1.0, 1] for x in ([1, 1], [1, 2], [3, 2]))
+    search(Scoring(layout), problems, [[first, second], [third]], Limits(1e-3, 10))
+    assert begun == [0, 3, 4, 2]
 
 
 CYCLE = [[1, 0, 0], [0, np.nan, np.nan], [0, 1, 0]]

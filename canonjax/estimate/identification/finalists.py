@@ -99,9 +99,9 @@ class Finalists:
         if self.screen.is_sparse or not cheap:
             options["max_iter"] = _MOST_ITERATIONS
         results = [self._climb(ys, form, init=init, **options)]
-        # Many gaps mislead `fit`'s own starts far more than the screen.
+        # Many gaps mislead `fit`'s own starts far more than the screen, unless they hide a large move.
         in_doubt = self.selection.restricts_noise or ((cheap or self.screen.is_rough) and not self.screen.is_sparse)
-        if in_doubt and not (self.shrinks or self.refines):
+        if (in_doubt or self.screen.is_misled) and not (self.shrinks or self.refines):
             results.append(_quiet_fit(ys, form, **options))
         self._each_fit()
         return max(results, key=_merit)

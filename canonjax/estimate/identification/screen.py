@@ -14,6 +14,7 @@ from canonjax.estimate.identification.timing import feedback_among_gaps, first_l
 from canonjax.estimate.prepare import standardise
 from canonjax.estimate.realization import Realization, output_offset, prediction_score, realize, with_linear_part
 from canonjax.estimate.subspace import as_model
+from canonjax.estimate.unwatched import MOST_EXCESS, hidden_excess
 from canonjax.estimate.windows import horizons, window_moments, window_sums
 from canonjax.kalman.lags import compress
 from canonjax.model import Model
@@ -60,6 +61,7 @@ class Screen:
         self.has_gaps = bool(gaps.mean() > _FEW_GAPS)
         self.is_rough = not self.polishes or self.has_gaps
         self.is_sparse = bool(self.r and self.polishes and gaps.max() > _MANY_GAPS)
+        self.is_misled = self.has_gaps and bool(hidden_excess(ys, us).max() > MOST_EXCESS)  # by values filled in
         self.may_have_feedback = bool(self.r) and (not self.has_gaps or feedback_among_gaps(self.pieces, self.missing))
         # An output-error model is biased under feedback. In open loop, a redraw among many gaps invents states.
         self._redraws = self.may_have_feedback or not self.is_sparse

@@ -137,6 +137,7 @@ class Selection:
         for one in {*others, *retimed} - self.screen.found.keys():
             self.screen.estimate(one, self.screen.found[best])
         close = [one for one in retimed if one != best and self.score(one) < self.score(best) + _CLOSE]
+        close += [one for one in retimed if self.screen.is_misled and sum(one.delay) < sum(best.delay)]
         return list(dict.fromkeys([*close, *(one for one in others if self._may_beat(one, best))]))
 
     def _retimed(self, structure: Structure) -> Iterator[Structure]:
@@ -150,6 +151,8 @@ class Selection:
     def _may_beat(self, rival: Structure, best: Structure) -> bool:
         more, price = self.parameters(rival) - self.parameters(best), self.penalty(rival) - self.penalty(best)
         gain = 2 * (self.loglik(rival) - self.loglik(best))
+        if more < 0 and self.screen.is_misled:
+            return True
         if more < 0:
             return (self.screen.is_rough or self.restricts_noise) and gain > _DOUBT**2 * price
         # What chance alone would gain does not grow with the data; the rest does.
