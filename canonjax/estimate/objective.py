@@ -27,6 +27,7 @@ CERTAIN = 0.02
 LEAST_DAMPING = 1e-10
 _ABSORBED = 1e-5  # the share of the metric that an absorbed offset keeps, so that rounding cannot move it
 _NEGLIGIBLE_SLOPE = 1e-10  # nats
+_STEEPEST = 2  # of a variance's slopes, for each sample: the data alone give at most a half
 # By `_information_size`. At the first a step with the information matrix takes about a third of a second.
 _COSTLY, _LARGE = 2.5e6, 2.5e7
 _SMALL = 1e5  # up to this, it is quickly summed sample by sample
@@ -164,7 +165,9 @@ def bends(layout: Layout, x: Array, expected: Expectation, seen: Array) -> Bends
     if layout.factor.count and not layout.is_innovations:
         slope = (slots.fill(slots.read(expected.score.noise)) - slots.fixed) * slots.free
         scale = seen * (slots.free | np.eye(len(seen), dtype=bool))
-        noise, nudge, hidden = _bend(root, slope, scale, expected.signals.samples)
+        # As a random walk's noise vanishes, the steady P's slope grows without bound, and would freeze the factor.
+        steepest = _STEEPEST if layout.absorbing.size else np.inf
+        noise, nudge, hidden = _bend(root, slope, scale, expected.signals.samples, steepest)
         noise_nudge = layout.factor.total(nudge)
     if layout.start == "estimated":
         first_state, nudge, more = _bend(first_root, expected.score.P0, seen[:n, :n], len(expected.first.r))
@@ -207,7 +210,9 @@ def least_damped_root(model: Curvature, damping: float = LEAST_DAMPING) -> Array
     return lax.while_loop(failed, retry, (jnp.asarray(damping, float), jnp.full_like(model.matrix, jnp.nan)))[1]
 
 
-def _bend(root: Array, slope: Array, scale: Array, count: Array) -> tuple[Array, Array, Array]:
+def _bend(
+    root: Array, slope: Array, scale: Array, count: Array, steepest: float = np.inf
+) -> tuple[Array, Array, Array]:
     """For a covariance root root' with this slope: its part of the curvature, the nudge and the hidden gain.
 
     Measured against `scale`, variances lie between 0 and 1. Where the slope is negative the factor is pulled to zero
@@ -216,7 +221,7 @@ def _bend(root: Array, slope: Array, scale: Array, count: Array) -> tuple[Array,
     half = lax.linalg.cholesky(ridged(scale, 1e-12))
     inverse = divide(half, jnp.eye(len(half)))
     slopes, axes = jnp.linalg.eigh(sandwich(inverse, slope))
-    up, down, columns = jnp.maximum(slopes, 0), jnp.maximum(-slopes, 0), mm(half, axes)
+    up, down, columns = jnp.maximum(slopes, 0), jnp.clip(-slopes, 0, steepest * count), mm(half, axes)
     bend = 2 * mm(columns * (down + 0.2 * up), columns.T)
     nudge = 1e-6 * mm(columns * up, axes.T)
     room = jnp.maximum(1e-3 - jnp.sum(mm(columns.T, root) ** 2, axis=1), 0)

@@ -62,6 +62,25 @@ def test_a_fixed_trend_climbs_quickly_to_the_exact_diffuse_maximum(gap):
     assert peer.loglike(np.r_[fit.model.R[0], np.diag(fit.model.Q)]) > peer.fit(disp=False).llf - 1e-3
 
 
+@pytest.mark.slow
+def test_random_walks_with_a_singular_noise_reach_one_maximum_from_any_start():
+    unit, rng = np.eye(6), np.random.default_rng(0)
+    model, form = cj.Model(unit, unit, 0.05 * (unit + 0.5), 0.1 * unit), cj.forms.custom(unit, unit, R="scalar")
+    for _ in range(3):
+        y = np.where(rng.random((40, 6)) < 0.25, np.nan, draw(model.replace(P0=unit), 40, rng))
+        fit, from_truth = cj.fit(y, form), cj.fit(y, form, init=model)
+        assert fit.converged and from_truth.converged and fit.loglik == pytest.approx(from_truth.loglik, abs=3e-4)
+
+
+def test_a_pattern_that_no_basis_gives_has_starts_of_the_datas_size():
+    H = np.where(np.tri(15, 2), np.nan, 0)
+    layout = layout_of(cj.forms.custom(np.eye(2), H, Q=np.eye(2), R="diagonal"), 15, 0, True, "diffuse")
+    for rng in map(np.random.default_rng, range(4)):
+        y = draw(cj.Model(np.eye(2), np.tril(rng.normal(size=(15, 2))), np.eye(2), np.eye(15), P0=np.eye(2)), 100, rng)
+        for start in stages_for(Scoring(layout), [Problem([y], [y[:, :0]], True, ())])[0]:
+            assert np.abs(start([0])).max() < 1e4
+
+
 def test_equal_starts_are_climbed_once(monkeypatch):
     begun, layout = [], layout_of(cj.forms.custom(F=1, H=1), 1, 0, False, "steady")
     monkeypatch.setattr(Runs, "begin", lambda _, runs, x: begun.extend(runs))
