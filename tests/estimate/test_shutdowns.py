@@ -6,14 +6,18 @@ from dense import dense_gauss_newton, scaled_gap
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import draw, random_model
+from scipy.stats import chi2
 
 import canonjax as cj
 from canonjax.compiling import small_jit
 from canonjax.estimate import objective, runs
 from canonjax.estimate.by_samples import Rows, information_along
+from canonjax.estimate.identification.screen import Screen
+from canonjax.estimate.identification.selection import Selection, Wanted
 from canonjax.estimate.prepare import scaling_of
 from canonjax.estimate.unwatched import between_blackouts, hidden_excess
 from canonjax.kalman.system import System
+from canonjax.records import as_records
 
 FORM = cj.forms.custom(F=np.full((2, 2), np.nan), H=np.eye(2), Q="diagonal", R="diagonal", feedthrough=False)
 PLANT = cj.Model([[0.7, 0.2], [-0.1, 0.5]], np.eye(2), 0.1 * np.eye(2), 0.2 * np.eye(2), B=[0.5, 0.9])
@@ -131,15 +135,19 @@ def test_a_step_from_rest_that_a_late_sensor_misses():
         y = draw(slow, 900, np.random.default_rng(seed), u)[300:]
         y[:150, 1] = np.nan
         fit = cj.fit(y, FORM, u=u[300:])
-        assert fit.converged and abs(fit.model.F - slow.F)[0, 1] < 4 * fit.stderr.F[0, 1]
+        assert fit.converged and np.abs(fit.model.P0_diffuse).max() < 1e-6
+        assert 0 < 2 * (fit.loglik - cj.loglik(slow, y, u[300:])) < chi2.ppf(0.999, len(fit.params))
 
 
 @pytest.mark.slow
 def test_identify_trusts_no_values_filled_into_a_start_up():
     y, u = settled_at(0, np.full(600, 100.0))
     y[:50, 1] = np.nan
-    fit = cj.identify(y, u, max_order=3, delay=0, feedthrough=False)
-    assert fit.model.order == 2 and fit.loglik > cj.fit(y, FORM, u=u).loglik - 1
+    wanted = Wanted(None, False, (0,), "innovations", "bic", 6, 0, True, False)
+    selection = Selection(Screen(as_records(y, u), True, None), wanted, lambda: None)
+    selection.search()
+    assert selection.best._replace(order=selection.best.order - 1) in selection.rivals(selection.best)
+    assert cj.identify(y, u, order=2, delay=0, feedthrough=False).loglik > cj.fit(y, FORM, u=u).loglik - 1
 
 
 @pytest.mark.slow

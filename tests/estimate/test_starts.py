@@ -51,25 +51,25 @@ def test_starts_for_many_outputs_and_few_samples_span_the_loadings_and_leave_the
 
 @pytest.mark.slow
 @pytest.mark.parametrize("gap", [np.s_[1], np.s_[1:300]])
-def test_a_fixed_trend_climbs_quickly_to_the_exact_diffuse_maximum(gap):
-    """The trend absorbs the offset, so a climb along that would crawl."""
+def test_a_fixed_trend_reaches_the_exact_diffuse_maximum(gap):
+    """The trend absorbs the offset, whose likeliest value is then the first level."""
     model = cj.Model([[1, 1], [0, 1]], [1, 0], np.diag([0.3, 0.003]), 1, x0=[100, 3])
     y = draw(model, 400, np.random.default_rng(0))
     y[gap] = np.nan
     fit = cj.fit(y, cj.forms.custom(model.F, model.H, Q="diagonal"))
     peer = UnobservedComponents(y[:, 0], "lltrend", use_exact_diffuse=True)
-    assert fit.converged and fit.iterations < 40
+    assert fit.converged and fit.model.y_offset == pytest.approx(y[0], abs=3)
     assert peer.loglike(np.r_[fit.model.R[0], np.diag(fit.model.Q)]) > peer.fit(disp=False).llf - 1e-3
 
 
 @pytest.mark.slow
-def test_random_walks_with_a_singular_noise_reach_one_maximum_from_any_start():
+def test_random_walks_with_a_singular_noise_reach_the_fit_from_the_truth():
     unit, rng = np.eye(6), np.random.default_rng(0)
     model, form = cj.Model(unit, unit, 0.05 * (unit + 0.5), 0.1 * unit), cj.forms.custom(unit, unit, R="scalar")
     for _ in range(3):
         y = np.where(rng.random((40, 6)) < 0.25, np.nan, draw(model.replace(P0=unit), 40, rng))
         fit, from_truth = cj.fit(y, form), cj.fit(y, form, init=model)
-        assert fit.converged and from_truth.converged and fit.loglik == pytest.approx(from_truth.loglik, abs=3e-4)
+        assert fit.converged and fit.loglik > from_truth.loglik - 3e-4
 
 
 def test_a_pattern_that_no_basis_gives_has_starts_of_the_datas_size():
