@@ -154,4 +154,4 @@ def _places(layout: Layout) -> list[np.ndarray]:
     places = np.split(index, [n]) if layout.is_innovations else [index[own] for own in _covariance_blocks(layout)]
     start = np.arange(first + layout.factor.count, layout.size)
     places += [start[:n, None], start[n:].reshape(n, n)] if len(start) else []
-    return [*places, np.arange(first - layout.outputs, first)[:, None]] if layout.offset else places
+    return [*places, layout.offset_places[:, None]] if layout.offset else places

@@ -149,8 +149,8 @@ def _with_absorbed_offset(
 
     The quick information and the metric overstate that many times, and the climb along it would crawl.
     """
-    states, last = layout.absorbing, len(layout.own) + layout.theta.count
-    shown, places = system.H @ states, np.eye(layout.size, layout.outputs, layout.outputs - last)
+    states, places = layout.absorbing, np.eye(layout.size)[:, layout.offset_places]
+    shown = system.H @ states
     pull = shown.T @ expected.steady.weight
     shifts = invert_positive(ridged(pull @ shown, 1e-13))[0] @ pull @ places.T
     rest = jnp.eye(layout.size) - places @ shown @ shifts

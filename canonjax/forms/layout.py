@@ -93,6 +93,11 @@ class Layout:
             return False
         return np.array_equal((self.noise.free | (self.noise.fixed != 0))[n:], np.eye(m, n + m, n))
 
+    @property
+    def offset_places(self) -> np.ndarray:
+        """Of the outputs' offset, if there is one. They are the same among the values and the coordinates."""
+        return len(self.own) + self.theta.count + np.arange(-self.outputs, 0)
+
     @cached_property
     def absorbing(self) -> np.ndarray:
         """As columns, the states that F's fixed entries keep as they are, if a diffuse start lets them be an offset."""
@@ -166,8 +171,7 @@ class Layout:
         """The values with `y_mean` added to the outputs' offset."""
         if not self.offset:
             return values
-        first = len(self.own) + self.theta.count - self.outputs
-        return values + y_mean @ np.eye(self.outputs, values.shape[-1], first)
+        return values + y_mean @ np.eye(self.outputs, values.shape[-1], self.offset_places[0])
 
     def values_of(self, system: System) -> Array:
         """The values nearest to a system's, over any leading axes. A physical form's own are its first guesses."""

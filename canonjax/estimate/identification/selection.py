@@ -151,10 +151,9 @@ class Selection:
     def _may_beat(self, rival: Structure, best: Structure) -> bool:
         more, price = self.parameters(rival) - self.parameters(best), self.penalty(rival) - self.penalty(best)
         gain = 2 * (self.loglik(rival) - self.loglik(best))
-        if more < 0 and self.screen.is_misled:
-            return True
         if more < 0:
-            return (self.screen.is_rough or self.restricts_noise) and gain > _DOUBT**2 * price
+            doubted = self.screen.is_rough or self.restricts_noise
+            return self.screen.is_misled or (doubted and gain > _DOUBT**2 * price)
         # What chance alone would gain does not grow with the data; the rest does.
         hoped = (gain - more + np.sqrt(2 * more)) / self.screen.share * (_DOUBT if self.screen.is_rough else 1)
         return bool(hoped > price) or (self.restricts_noise and rival.order == best.order + 1)
